@@ -1,0 +1,65 @@
+// What scalar code needs in order to compile for both host and device.
+#pragma once
+
+#include <math.h>
+
+#include <cstdint>
+#include <cstring>
+
+// Forced inlining also keeps the CPU's instruction sets apart: a body takes the
+// target of its caller, and no out-of-line copy is left for the linker to merge.
+#ifdef __CUDACC__
+#define FO_INLINE __host__ __device__ __forceinline__
+#else
+#define FO_INLINE inline __attribute__((always_inline))
+#endif
+
+// FO_INDEPENDENT marks a loop over elements: unrolled on CUDA, vectorised on the CPU.
+#if defined(__CUDA_ARCH__)
+#define FO_INDEPENDENT _Pragma("unroll")
+#define FO_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define FO_INDEPENDENT
+#define FO_UNROLL
+#elif defined(__clang__)
+#define FO_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define FO_UNROLL _Pragma("unroll")
+#else
+#define FO_INDEPENDENT _Pragma("GCC ivdep")
+#define FO_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+namespace fused_optim {
+
+template <class To, class From>
+FO_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+FO_INLINE uint32_t bits_of(float value) { return bit_cast<uint32_t>(value); }
+FO_INLINE float float_of(uint32_t bits) { return bit_cast<float>(bits); }
+
+FO_INLINE float square_root(float x) { return sqrtf(x); }
+FO_INLINE double square_root(double x) { return sqrt(x); }
+FO_INLINE float exp_minus_one(float x) { return expm1f(x); }
+FO_INLINE double exp_minus_one(double x) { return expm1(x); }
+
+template <class T>
+FO_INLINE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FO_INLINE constexpr T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+FO_INLINE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace fused_optim

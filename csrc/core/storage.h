@@ -1,0 +1,104 @@
+// How a single value is loaded and stored. `noise` is sixteen uniform bits.
+#pragma once
+
+#include "portable.h"
+
+namespace fused_optim {
+
+enum class StorageId : uint8_t {
+  kFloat64,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kStochasticBFloat16,
+  kMasterBFloat16,
+  kInt8Blocks,
+};
+
+template <class T, StorageId Id>
+struct Exact {
+  static constexpr StorageId kId = Id;
+  using Bits = T;
+  static FO_INLINE T load(T stored) { return stored; }
+  static FO_INLINE T store(T value, uint32_t /*noise*/ = 0) { return value; }
+};
+
+using Float64 = Exact<double, StorageId::kFloat64>;
+using Float32 = Exact<float, StorageId::kFloat32>;
+
+// The host conversions are branch-free, so that loops over them vectorise on any instruction set.
+struct Float16 {
+  static constexpr StorageId kId = StorageId::kFloat16;
+  using Bits = uint16_t;
+
+  static FO_INLINE float load(Bits stored) {
+#ifdef __CUDA_ARCH__
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
+    return value;
+#else
+    const uint32_t magnitude = stored & 0x7fffu;
+    const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00u ? 224u << 23 : 112u << 23);
+    const uint32_t subnormal = bits_of(float(int32_t(magnitude)) * 0x1p-24f);
+    return float_of((magnitude < 0x400u ? subnormal : normal) | (uint32_t(stored & 0x8000u) << 16));
+#endif
+  }
+
+  static FO_INLINE Bits store(float value, uint32_t /*noise*/ = 0) {
+#ifdef __CUDA_ARCH__
+    Bits stored;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(value));
+    return stored;
+#else
+    const uint32_t magnitude = bits_of(value) & 0x7fffffffu;
+    const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
+    // Floats beside 0.5 are as far apart as float16 subnormals, so the addition does the rounding.
+    const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+    const uint32_t number = magnitude < (113u << 23) ? subnormal : smaller(normal, 0x7c00u);
+    return Bits((magnitude > 0x7f800000u ? 0x7e00u : number) | ((bits_of(value) >> 16) & 0x8000u));
+#endif
+  }
+};
+
+// Rounding adds to the bits, which would carry some NaNs over into a zero.
+FO_INLINE uint32_t bits_with_plain_nan(float value) {
+  return value != value ? 0x7fc00000u : bits_of(value);
+}
+
+struct BFloat16 {
+  static constexpr StorageId kId = StorageId::kBFloat16;
+  using Bits = uint16_t;
+  static FO_INLINE float load(Bits stored) { return float_of(uint32_t(stored) << 16); }
+  static FO_INLINE Bits store(float value, uint32_t /*noise*/ = 0) {
+    const uint32_t bits = bits_with_plain_nan(value);
+    return Bits((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
+  }
+};
+
+struct StochasticBFloat16 : BFloat16 {
+  static constexpr StorageId kId = StorageId::kStochasticBFloat16;
+  static FO_INLINE Bits store(float value, uint32_t noise) {
+    return Bits((bits_with_plain_nan(value) + noise) >> 16);
+  }
+};
+
+// A float32 as its nearest bfloat16 and the signed distance between their bits.
+// Ties go away from zero: with ties to even, the distance would need 17 bits.
+struct MasterBFloat16 {
+  static constexpr StorageId kId = StorageId::kMasterBFloat16;
+  using Bits = uint16_t;
+
+  static FO_INLINE float load(Bits stored, int16_t residual) {
+    // A weight that the user has zeroed must not borrow from its sign and become NaN.
+    const int32_t magnitude = larger(int32_t((stored & 0x7fffu) << 16) + residual, 0);
+    return float_of(uint32_t(magnitude) | (uint32_t(stored & 0x8000u) << 16));
+  }
+
+  static FO_INLINE Bits store(float value, uint32_t /*noise*/ = 0) {
+    return Bits((bits_with_plain_nan(value) + 0x8000u) >> 16);
+  }
+
+  static FO_INLINE int16_t residual(float value) { return int16_t(bits_with_plain_nan(value)); }
+};
+
+}  // namespace fused_optim

@@ -1,0 +1,151 @@
+// Chooses the instruction set, and spreads the tiles of all tensors over the threads.
+#include "backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <numeric>
+
+#include "core/plan.h"
+#include "core/row_tiles.h"
+#include "core/rules.h"
+#include "kernels.h"
+
+namespace fused_optim::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+  bool runs_here;
+};
+
+InstructionSet choose_instruction_set() {
+  const InstructionSet best_first[] = {
+#ifdef __x86_64__
+      {"avx512", &kAvx512,
+       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")},
+      {"avx2", &kAvx2, __builtin_cpu_supports("avx2") != 0},
+#endif
+      {"baseline", &kBaseline, true},
+  };
+  const char* forced = std::getenv("FUSED_OPTIM_CPU");
+  for (const InstructionSet& set : best_first) {
+    if (set.runs_here && (!forced || !*forced || !strcmp(forced, set.name))) return set;
+  }
+  return {};
+}
+
+const InstructionSet& chosen() {
+  static const InstructionSet set = choose_instruction_set();
+  return set;
+}
+
+// The tiles of many tensors, numbered through.
+class TileQueue {
+ public:
+  void add(int64_t tiles, int64_t elements) {
+    starts_.push_back(starts_.back() + tiles);
+    elements_ += elements;
+  }
+
+  int64_t size() const { return starts_.back(); }
+
+  // Calls work(tensor, tile of that tensor, number of the tile). Threads take runs of tiles as they
+  // come free, because masks and busy cores make equal shares unequal.
+  template <class Work>
+  void run(Threads threads, Work work) const {
+    if (size() == 0) return;
+    const int64_t tile_elements = larger<int64_t>(elements_ / size(), 1);
+    const int64_t run_elements = std::clamp(elements_ / 512, kTileElements, 16 * kTileElements);
+    const int64_t run_tiles = ceil_div(run_elements, tile_elements);
+    std::atomic<int64_t> next{0};
+    threads(ceil_div(size(), run_tiles), [&] {
+      for (int64_t begin; (begin = next.fetch_add(run_tiles)) < size();) {
+        size_t tensor =
+            std::upper_bound(starts_.begin(), starts_.end(), begin) - starts_.begin() - 1;
+        for (int64_t number = begin; number < smaller(begin + run_tiles, size()); ++number) {
+          while (starts_[tensor + 1] <= number) ++tensor;
+          work(tensor, number - starts_[tensor], number);
+        }
+      }
+    });
+  }
+
+ private:
+  std::vector<int64_t> starts_{0};
+  int64_t elements_ = 0;
+};
+
+// Derives the mask from the gradient and advances the rows' counters, as far as the job asks for
+// it. The first slice of a row does so for the whole row.
+void select_rows(const Job& job, int64_t index) {
+  const RowTile tile = row_tile(job, uint32_t(index));
+  if (tile.first_column != 0) return;
+  const RowSelection selection(job);
+  float* row_steps = job.array<float>(kRowStep);
+  for (int64_t i = tile.first_candidate; i < tile.first_candidate + tile.rows; ++i) {
+    if (job.derives_mask) {
+      visit_grad_bits(job, [&](auto any) {
+        const auto* grads = job.array<decltype(any)>(kGrad) + i * job.width;
+        for (int64_t column = 0; column < job.width; ++column) any |= grads[column];
+        job.array<uint8_t>(kMask)[i] = is_nonzero(any);
+      });
+    }
+    if (row_steps && selection.is_visible(i)) {
+      row_steps[selection.row(i)] = next_step(row_steps[selection.row(i)]);
+    }
+  }
+}
+
+template <class Plan>
+void step_with(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
+               Threads threads) {
+  std::vector<Job>& jobs = batch.jobs;
+  std::vector<Plan> plans(jobs.size());
+  TileQueue queue;
+  bool selects_rows = false;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    Job& job = jobs[i];
+    make_plan(job, settings[job.settings], controls, plans[i]);
+    const int64_t tiles = batch.by_rows ? cut_into_row_tiles(job, kRowTileElements)
+                                        : ceil_div(job.size, kTileElements);
+    queue.add(plans[i].skipped ? 0 : tiles, batch.by_rows ? job.candidates * job.width : job.size);
+    selects_rows |= job.derives_mask || job.arrays[kRowStep];
+  }
+  if (selects_rows) {
+    queue.run(threads, [&](size_t i, int64_t tile, int64_t) { select_rows(jobs[i], tile); });
+  }
+  const TileKernel kernel = chosen().kernels->find(batch);
+  queue.run(threads, [&](size_t i, int64_t tile, int64_t) { kernel(jobs[i], &plans[i], tile); });
+}
+
+}  // namespace
+
+const char* instruction_set() { return chosen().name; }
+
+void step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
+          Threads threads) {
+  visit_rule(batch.rule, [&](auto rule) {
+    using Rule = decltype(rule);
+    if (batch.format.weight == StorageId::kFloat64) {
+      step_with<PlanFor<Rule, double>>(batch, settings, controls, threads);
+    } else {
+      step_with<PlanFor<Rule, float>>(batch, settings, controls, threads);
+    }
+  });
+}
+
+double sum_of_squares(const std::vector<NormInput>& inputs, Threads threads) {
+  TileQueue queue;
+  for (const NormInput& input : inputs) queue.add(ceil_div(input.size, kTileElements), input.size);
+  // A sum per tile, added in order, does not depend on which thread took which.
+  std::vector<double> sums(queue.size());
+  queue.run(threads, [&](size_t i, int64_t tile, int64_t number) {
+    sums[number] = chosen().kernels->sum_of_squares(inputs[i], tile);
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+}  // namespace fused_optim::cpu

@@ -1,0 +1,4 @@
+#define FO_TARGET
+#include "traversals.h"
+
+const fused_optim::cpu::Kernels fused_optim::cpu::kBaseline = kKernels;

@@ -1,0 +1,24 @@
+// The entry points that are compiled once for each instruction set.
+#pragma once
+
+#include "core/job.h"
+
+namespace fused_optim::cpu {
+
+// Steps one tile. `plan` is the PlanFor the kernel's rule and format.
+using TileKernel = void (*)(const Job& job, const void* plan, int64_t tile);
+
+constexpr int64_t kTileElements = 32768;
+
+struct Kernels {
+  TileKernel (*find)(const Batch& batch);
+  double (*sum_of_squares)(const NormInput& input, int64_t tile);
+};
+
+extern const Kernels kBaseline;
+#ifdef __x86_64__
+extern const Kernels kAvx2;
+extern const Kernels kAvx512;
+#endif
+
+}  // namespace fused_optim::cpu

@@ -1,0 +1,81 @@
+// Steps consecutive elements where they lie in memory.
+#pragma once
+
+#include "core/update.h"
+
+namespace fused_optim::cpu {
+
+constexpr int kCacheLine = 64;
+
+template <class T>
+FO_INLINE void prefetch(const T* array, int64_t first, int count) {
+  // Integers, because the address may lie beyond the array.
+  const uintptr_t begin = uintptr_t(array) + uintptr_t(first) * sizeof(T);
+  const uintptr_t end = begin + uintptr_t(count) * sizeof(T);
+  for (uintptr_t line = begin / kCacheLine * kCacheLine; line < end; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+}
+
+template <class Rule, class Format>
+FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, int count) {
+  prefetch(job.array<typename Format::Weight::Bits>(kWeight), first, count);
+  if (Format::kHasNarrowGrad && job.narrow_grad) {
+    prefetch(job.array<typename Format::NarrowGrad::Bits>(kGrad), first_grad, count);
+  } else {
+    prefetch(job.array<typename Format::Real>(kGrad), first_grad, count);
+  }
+  FO_UNROLL
+  for (int k = 0; k < Rule::kStates; ++k) {
+    prefetch(job.array<typename Format::State::Bits>(kState + k), first, count);
+  }
+  if constexpr (Format::kHasResidual) prefetch(job.array<int16_t>(kResidual), first, count);
+}
+
+// At most kBlockSize elements. With 8-bit states, `first` is the start of a block.
+template <class Rule, class Format>
+FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::Real>& plan,
+                           int64_t first, int64_t first_grad, int count) {
+  using Real = typename Format::Real;
+  using NarrowGrad = typename Format::NarrowGrad;
+  const bool narrow = Format::kHasNarrowGrad && job.narrow_grad;
+  alignas(kCacheLine) Real widened[kBlockSize];
+  Real* grads = narrow ? widened : job.array<Real>(kGrad) + first_grad;
+  auto* narrow_grads = job.array<typename NarrowGrad::Bits>(kGrad) + first_grad;
+  if (narrow) {
+    FO_INDEPENDENT
+    for (int i = 0; i < count; ++i) widened[i] = NarrowGrad::load(narrow_grads[i]);
+  }
+
+  float scales[Rule::kStates];
+  Span<Rule, Format> span{};
+  span.weights = job.array<typename Format::Weight::Bits>(kWeight) + first;
+  if constexpr (Format::kHasResidual) span.residuals = job.array<int16_t>(kResidual) + first;
+  span.grads = grads;
+  span.scales = scales;
+  span.first = uint32_t(first);
+  span.stride = 1;
+  FO_UNROLL
+  for (int k = 0; k < Rule::kStates; ++k) {
+    span.states[k] = job.array<typename Format::State::Bits>(kState + k) + first;
+    if constexpr (Format::kBlockwise) scales[k] = job.array<float>(kScale + k)[first / kBlockSize];
+  }
+
+  update<kBlockSize, WholeBlock>(span, count, plan);
+
+  if constexpr (Format::kBlockwise) {
+    FO_UNROLL
+    for (int k = 0; k < Rule::kStates; ++k) {
+      job.array<float>(kScale + k)[first / kBlockSize] = scales[k];
+    }
+  }
+  if (plan.writes_grad && narrow) {
+    FO_INDEPENDENT
+    for (int i = 0; i < count; ++i) narrow_grads[i] = NarrowGrad::store(grads[i] * plan.unscale);
+  } else if (plan.writes_grad) {
+    FO_INDEPENDENT
+    for (int i = 0; i < count; ++i) grads[i] *= plan.unscale;
+  }
+}
+
+}  // namespace fused_optim::cpu

@@ -1,0 +1,30 @@
+// The CUDA backend, as the ops see it. All calls use the current device and only enqueue work.
+#pragma once
+
+#include <string>
+
+#include "core/job.h"
+
+namespace fused_optim::cuda {
+
+struct Queue {
+  void* stream;
+  void* workspace;
+};
+
+// Empty on success.
+using Error = std::string;
+
+// Fails if the GPU or its driver cannot run this build.
+Error check_device();
+
+bool is_capturing(void* stream);
+
+int64_t step_workspace_bytes(size_t jobs);
+Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
+           Queue queue);
+
+int64_t norm_workspace_bytes(size_t inputs);
+Error norm(const std::vector<NormInput>& inputs, const NormOutput& output, Queue queue);
+
+}  // namespace fused_optim::cuda

@@ -1,0 +1,54 @@
+// The dense traversal: every element of every task.
+#include "core/rules.h"
+#include "table.cuh"
+#include "warp_step.cuh"
+
+#ifndef T_THREADS
+#define T_THREADS 256
+#endif
+
+namespace fused_optim::cuda {
+namespace {
+
+constexpr int kThreads = T_THREADS;
+
+template <class Format>
+constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
+
+template <class Rule, class Format>
+__global__ void __launch_bounds__(kThreads) dense_step(const Table table) {
+  constexpr int kRun = WarpShape<Format>::kElements;
+  const Task& task = table.find(blockIdx.x);
+  const Job& job = task.job;
+  const auto plan = task.plan<PlanFor<Rule, typename Format::Real>>();
+  const Arrays<Rule, Format> arrays(job);
+  const int64_t first =
+      int64_t(blockIdx.x - job.first_tile) * kTileElements<Format> + threadIdx.x / kWarp * kRun;
+  const int64_t remaining = job.size - first;
+  if (plan.skipped || remaining <= 0) return;
+  if (job.aligned && remaining >= kRun) {
+    step_whole_run(arrays, plan, first);
+  } else {
+    step_ragged_run(arrays, plan, first, int(smaller<int64_t>(remaining, kRun)));
+  }
+}
+
+}  // namespace
+
+int64_t dense_tile_elements(const Batch& batch) {
+  int64_t elements = 0;
+  DenseFormats::visit(batch.format,
+                      [&](auto format) { elements = kTileElements<decltype(format)>; });
+  return elements;
+}
+
+cudaError_t launch_dense(const Batch& batch, const Table& table, uint32_t tiles, void* stream) {
+  void (*kernel)(Table) = nullptr;
+  visit_rule(batch.rule, [&](auto rule) {
+    DenseFormats::visit(
+        batch.format, [&](auto format) { kernel = dense_step<decltype(rule), decltype(format)>; });
+  });
+  return launch(kernel, tiles, kThreads, stream, table);
+}
+
+}  // namespace fused_optim::cuda

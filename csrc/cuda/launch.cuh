@@ -1,0 +1,38 @@
+// Launching kernels, and the sizes that their arguments come in.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "backend.h"
+
+namespace fused_optim::cuda {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+// What a kernel's arguments may take together, from CUDA 12.1 on.
+constexpr size_t kArgumentBytes = 32764;
+
+// A launch copies all of its argument space, used or not, so tables come in several sizes.
+template <class Visitor>
+cudaError_t visit_argument_size(size_t bytes, Visitor visitor) {
+  if (bytes <= 4096) return visitor(std::integral_constant<size_t, 4096>{});
+  if (bytes <= 12288) return visitor(std::integral_constant<size_t, 12288>{});
+  return visitor(std::integral_constant<size_t, kArgumentBytes>{});
+}
+
+// Unlike <<<>>> with cudaGetLastError, this cannot report an error that other code left behind.
+template <class... Args>
+cudaError_t launch(void (*kernel)(Args...), unsigned blocks, unsigned threads, void* stream,
+                   const Args&... args) {
+  if (blocks == 0) return cudaSuccess;
+  void* pointers[] = {const_cast<Args*>(&args)...};
+  return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
+                          pointers, 0, static_cast<cudaStream_t>(stream));
+}
+
+inline Error describe(cudaError_t error) {
+  return error == cudaSuccess ? Error() : Error("CUDA error: ") + cudaGetErrorString(error);
+}
+
+}  // namespace fused_optim::cuda

@@ -1,0 +1,147 @@
+// The L2 norm of many tensors. The order of all additions follows from the sizes alone, so the
+// result has the same bits on every run.
+#include "launch.cuh"
+#include "pack.cuh"
+
+namespace fused_optim::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kPacksPerThread = 4;
+constexpr int kTileBytes = kThreads * kPacksPerThread * 16;
+constexpr uint32_t kMaxBlocks = 8192;
+
+struct InputsHeader {
+  double* sums;  // one per block
+  uint32_t tiles;
+  uint32_t tiles_per_block;
+  int count;
+};
+
+template <size_t Bytes>
+struct Inputs {
+  static constexpr size_t kCapacity = (Bytes - sizeof(InputsHeader)) / sizeof(NormInput);
+  InputsHeader header;
+  NormInput at[kCapacity];
+};
+
+template <class Storage>
+__device__ double sum_tile(const NormInput& input, uint32_t tile) {
+  using Bits = typename Storage::Bits;
+  constexpr int kPack = 16 / sizeof(Bits), kTile = kTileBytes / sizeof(Bits);
+  const Bits* data = static_cast<const Bits*>(input.data) + int64_t(tile) * kTile;
+  const int count = int(smaller<int64_t>(input.size - int64_t(tile) * kTile, kTile));
+  const bool whole = count == kTile && uintptr_t(data) % 16 == 0;
+
+  Pack<Bits, kPack> packs[kPacksPerThread];
+  const auto first = [](int u) { return (u * kThreads + int(threadIdx.x)) * kPack; };
+  if (whole) {
+    FO_UNROLL
+    for (int u = 0; u < kPacksPerThread; ++u) packs[u] = Whole<kPack>{first(u)}.load(data);
+  } else {
+    FO_UNROLL
+    for (int u = 0; u < kPacksPerThread; ++u) {
+      packs[u] = Interleaved<kPack, 1>{first(u), count - first(u)}.load(data);
+    }
+  }
+  decltype(Storage::load({})) sum = 0;
+  FO_UNROLL
+  for (int u = 0; u < kPacksPerThread; ++u) {
+    FO_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      const auto value = Storage::load(packs[u].at[i]);
+      sum += value * value;
+    }
+  }
+  return sum;
+}
+
+// Only thread 0 gets the result.
+template <int Threads>
+__device__ double sum_over_block(double value) {
+  __shared__ double warp_sums[Threads / kWarp];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value += __shfl_down_sync(kAllLanes, value, distance);
+  }
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < Threads / kWarp; ++warp) value += warp_sums[warp];
+  }
+  return value;
+}
+
+template <size_t Bytes>
+__global__ void __launch_bounds__(kThreads)
+    sum_squares(const __grid_constant__ Inputs<Bytes> inputs) {
+  const InputsHeader& header = inputs.header;
+  const uint32_t begin = blockIdx.x * header.tiles_per_block;
+  const uint32_t end = smaller(begin + header.tiles_per_block, header.tiles);
+  int index = 0;
+  for (int beyond = header.count; beyond - index > 1;) {
+    const int middle = (index + beyond) / 2;
+    (inputs.at[middle].first_tile <= begin ? index : beyond) = middle;
+  }
+
+  double sum = 0;
+  for (uint32_t number = begin; number < end; ++number) {
+    while (index + 1 < header.count && inputs.at[index + 1].first_tile <= number) ++index;
+    const NormInput& input = inputs.at[index];
+    const uint32_t tile = number - input.first_tile;
+    sum += input.storage == StorageId::kFloat32    ? sum_tile<Float32>(input, tile)
+           : input.storage == StorageId::kBFloat16 ? sum_tile<BFloat16>(input, tile)
+           : input.storage == StorageId::kFloat16  ? sum_tile<Float16>(input, tile)
+                                                   : sum_tile<Float64>(input, tile);
+  }
+  sum = sum_over_block<kThreads>(sum);
+  if (threadIdx.x == 0) header.sums[blockIdx.x] = sum;
+}
+
+constexpr int kFinishThreads = 1024;
+
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_norm(double* const sums, const int count, const NormOutput output) {
+  double sum = 0;
+  FO_UNROLL
+  for (int i = threadIdx.x; i < count; i += kFinishThreads) sum += sums[i];
+  sum = sum_over_block<kFinishThreads>(sum);
+  if (threadIdx.x == 0) output.write(sum);
+}
+
+int64_t element_bytes(StorageId storage) {
+  return storage == StorageId::kFloat64 ? 8 : storage == StorageId::kFloat32 ? 4 : 2;
+}
+
+}  // namespace
+
+int64_t norm_workspace_bytes(size_t inputs) {
+  return ceil_div(inputs, Inputs<kArgumentBytes>::kCapacity) * kMaxBlocks * sizeof(double);
+}
+
+Error norm(const std::vector<NormInput>& all, const NormOutput& output, Queue queue) {
+  auto* const sums = static_cast<double*>(queue.workspace);
+  int sum_count = 0;
+  Inputs<kArgumentBytes> inputs;
+  for (size_t first = 0; first < all.size(); first += inputs.kCapacity) {
+    const int count = int(smaller(all.size() - first, inputs.kCapacity));
+    uint32_t tiles = 0;
+    for (int i = 0; i < count; ++i) {
+      NormInput& input = inputs.at[i] = all[first + i];
+      input.first_tile = tiles;
+      tiles += uint32_t(ceil_div<int64_t>(input.size * element_bytes(input.storage), kTileBytes));
+    }
+    if (tiles == 0) continue;
+    inputs.header = {sums + sum_count, tiles, ceil_div(tiles, kMaxBlocks), count};
+    const uint32_t blocks = ceil_div(tiles, inputs.header.tiles_per_block);
+    const size_t bytes = sizeof(InputsHeader) + count * sizeof(NormInput);
+    const cudaError_t error = visit_argument_size(bytes, [&](auto size) {
+      return launch(sum_squares<size()>, blocks, kThreads, queue.stream,
+                    reinterpret_cast<const Inputs<size()>&>(inputs));
+    });
+    if (error != cudaSuccess) return describe(error);
+    sum_count += int(blocks);
+  }
+  return describe(launch(finish_norm, 1, kFinishThreads, queue.stream, sums, sum_count, output));
+}
+
+}  // namespace fused_optim::cuda

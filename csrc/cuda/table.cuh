@@ -1,0 +1,61 @@
+// The table of tasks that an update kernel works from.
+//
+// Jobs travel to the GPU as kernel arguments. That needs no pinned memory, can be captured in a
+// graph, and cannot go stale. A small kernel unpacks them into the workspace, advances the step
+// counters and works out each tensor's coefficients, so the update has nothing to do but stream.
+#pragma once
+
+#include "core/plan.h"
+#include "launch.cuh"
+
+namespace fused_optim::cuda {
+
+// A warp finds a task in two looks, 32 entries at a time.
+constexpr int kMaxTasks = kWarp * kWarp;
+
+struct alignas(16) Task {
+  Job job;
+  alignas(16) unsigned char plan_bytes[144];
+
+  template <class Plan>
+  __device__ const Plan& plan() const {
+    static_assert(sizeof(Plan) <= sizeof(plan_bytes));
+    return *reinterpret_cast<const Plan*>(plan_bytes);
+  }
+};
+
+struct TaskIndex {
+  uint32_t first_tile[kMaxTasks];
+  uint32_t every_32nd[kWarp];
+};
+
+struct Table {
+  TaskIndex* index;
+  Task* tasks;
+  int count;
+
+  // The last task that starts at or before `tile`. The whole warp must call it.
+  __device__ const Task& find(uint32_t tile) const {
+    const int lane = threadIdx.x % kWarp;
+    int base = 0;
+    if (count > kWarp) {
+      const bool before = lane * kWarp < count && __ldg(&index->every_32nd[lane]) <= tile;
+      base = (__popc(__ballot_sync(kAllLanes, before)) - 1) * kWarp;
+    }
+    const bool before = base + lane < count && __ldg(&index->first_tile[base + lane]) <= tile;
+    return tasks[base + __popc(__ballot_sync(kAllLanes, before)) - 1];
+  }
+};
+
+cudaError_t fill_table(const Table& table, const Batch& batch, const Job* jobs,
+                       const std::vector<Settings>& settings, const Controls& controls,
+                       void* stream);
+
+// Each traversal says how many tiles a job takes, and then runs a block for each tile of a table.
+int64_t dense_tile_elements(const Batch& batch);
+cudaError_t launch_dense(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
+
+int64_t row_tile_elements(const Batch& batch);
+cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
+
+}  // namespace fused_optim::cuda

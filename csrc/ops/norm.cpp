@@ -1,0 +1,66 @@
+// The grad_norm op.
+#include <algorithm>
+
+#include "backends.h"
+#include "dtypes.h"
+#include "ops.h"
+
+namespace fused_optim::ops {
+namespace {
+
+struct DeviceInputs {
+  Device device;
+  std::vector<NormInput> inputs;
+};
+
+}  // namespace
+
+void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
+  Arguments arguments(stack);
+  const std::vector<Handle> grads = arguments.tensors();
+  const Handle scale_handle = arguments.optional_tensor();
+  std::optional<Tensor> grad_scale;
+  if (scale_handle) grad_scale.emplace(scale_handle.get(), Label{"grad_scale"});
+
+  Staging staging;
+  std::vector<DeviceInputs> devices;
+  bool is_double = false;
+  for (int64_t index = 0; index < int64_t(grads.size()); ++index) {
+    const Tensor grad(grads[index].get(), {"grads", index});
+    auto found = std::find_if(devices.begin(), devices.end(), [&](const DeviceInputs& other) {
+      return other.device == grad.device;
+    });
+    if (found == devices.end()) found = devices.insert(found, {grad.device, {}});
+    const StorageId storage = storage_of(grad);
+    const void* data =
+        grad.is_dense() ? grad.data : staging.data(grad, nullptr, grad.dtype, grad.device, false);
+    found->inputs.push_back({data, grad.numel * (grad.is_complex() ? 2 : 1), 0, storage});
+    is_double |= storage == StorageId::kFloat64;
+  }
+  if (devices.empty()) devices.push_back({Device::cpu(), {}});
+
+  // The sum passes from device to device, and ends on the first.
+  Handle sum;
+  for (size_t remaining = devices.size(); remaining > 0; --remaining) {
+    const auto& [device, inputs] = devices[remaining - 1];
+    require_backend(device);
+    const NumberReader reader(device, staging);
+    NormOutput output{nullptr, is_double || remaining > 1, remaining == 1, Number::of(0),
+                      Number::of(1)};
+    if (sum) {
+      const Tensor earlier(sum.get(), {"grads"});
+      output.earlier = reader.read(0, &earlier, earlier.label, kAnyNumber);
+    }
+    if (output.is_final && grad_scale) {
+      output.grad_scale = reader.read(1, &*grad_scale, grad_scale->label, kAnyNumber);
+    }
+    Handle next =
+        allocate(nullptr, nullptr, 0, output.is_double ? kTorch.float64 : kTorch.float32, device);
+    output.data = data_of(next);
+    run_norm(device, inputs, output);
+    sum = std::move(next);
+  }
+  stack[0] = torch::stable::detail::from(sum.release());
+}
+
+}  // namespace fused_optim::ops

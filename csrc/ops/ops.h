@@ -1,0 +1,15 @@
+// The ops, in the dispatcher's boxed form. torch_binding.cpp has their schemas.
+#pragma once
+
+#include "request.h"
+
+namespace fused_optim::ops {
+
+void adam_step(StableIValue* stack, uint64_t, uint64_t);
+void adan_step(StableIValue* stack, uint64_t, uint64_t);
+void selective_adam_step(StableIValue* stack, uint64_t, uint64_t);
+void grad_norm(StableIValue* stack, uint64_t, uint64_t);
+void convert_blocks(StableIValue* stack, uint64_t, uint64_t);
+void cpu_instruction_set(StableIValue* stack, uint64_t, uint64_t);
+
+}  // namespace fused_optim::ops

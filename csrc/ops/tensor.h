@@ -1,0 +1,112 @@
+// A torch tensor and its metadata, read once through the stable C interface.
+#pragma once
+
+#include <torch/csrc/stable/c/shim.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fused_optim::ops {
+
+// Raises RuntimeError in Python.
+[[noreturn]] void fail(const std::string& message);
+
+// Checks the result of a call into torch.
+inline void check(AOTITorchError error, const char* action) {
+  if (error != AOTI_TORCH_SUCCESS) fail(std::string("torch failed to ") + action);
+}
+
+// torch's numbers for dtypes, devices and layouts, which the stable interface leaves to run time.
+struct TorchIds {
+  int32_t float64, float32, float16, bfloat16, complex128, complex64, complex32;
+  int32_t int8, uint8, int16, int32, int64, boolean;
+  int32_t cpu, cuda, strided, sparse_coo;
+};
+extern const TorchIds kTorch;
+
+std::string dtype_name(int32_t dtype);
+
+// The dtype of a complex number's parts; any other dtype as it is.
+inline int32_t real_dtype(int32_t dtype) {
+  return dtype == kTorch.complex64    ? kTorch.float32
+         : dtype == kTorch.complex128 ? kTorch.float64
+         : dtype == kTorch.complex32  ? kTorch.float16
+                                      : dtype;
+}
+
+struct Device {
+  int32_t type;
+  int32_t index;
+  static Device cpu() { return {kTorch.cpu, -1}; }
+  bool is_cpu() const { return type == kTorch.cpu; }
+  bool operator==(Device other) const { return type == other.type && index == other.index; }
+  std::string name() const;
+};
+
+// What error messages call an argument: "mask", or "grads[3]".
+struct Label {
+  const char* name;
+  int64_t index = -1;
+  std::string text() const;
+  [[noreturn]] void refuse(const std::string& expected, const std::string& got) const;
+};
+
+struct DeleteHandle {
+  void operator()(AtenTensorHandle handle) const { aoti_torch_delete_tensor_object(handle); }
+};
+using Handle = std::unique_ptr<AtenTensorOpaque, DeleteHandle>;
+
+// Valid while its handle lives.
+struct Tensor {
+  // Refuses anything but a strided tensor on a supported device that lies inside its storage.
+  Tensor(AtenTensorHandle handle, Label label);
+
+  AtenTensorHandle handle;
+  Label label;
+  char* data;
+  int64_t* sizes;
+  int64_t* strides;
+  int64_t dim;
+  int64_t numel;
+  int64_t extent;  // bytes from the first element to the end of the last
+  int32_t dtype;
+  int32_t item_bytes;
+  Device device;
+  bool contiguous;
+
+  bool is_complex() const { return real_dtype(dtype) != dtype; }
+  std::string shape() const;
+
+  // Whether the elements fill a block of memory, in whatever order of dimensions.
+  bool is_dense() const;
+  // Null stands for contiguous strides.
+  bool has_strides(const int64_t* wanted) const;
+
+  void expect_device(Device wanted) const {
+    if (!(device == wanted)) label.refuse("device " + wanted.name(), device.name());
+  }
+  void expect_dtype(int32_t wanted) const {
+    if (dtype != wanted) label.refuse("dtype " + dtype_name(wanted), dtype_name(dtype));
+  }
+  void expect_shape_of(const Tensor& other) const;
+  void expect_one_element() const {
+    if (numel != 1) label.refuse("one element", "shape " + shape());
+  }
+};
+
+std::string shape_text(const int64_t* sizes, int64_t dim);
+
+// Uninitialised, with contiguous strides if `strides` is null.
+Handle allocate(const int64_t* sizes, const int64_t* strides, int64_t dim, int32_t dtype,
+                Device device);
+inline Handle allocate_bytes(int64_t bytes, Device device) {
+  return allocate(&bytes, nullptr, 1, kTorch.uint8, device);
+}
+void* data_of(const Handle& handle);
+
+// Calls an aten operator that takes one tensor and has one result.
+StableIValue call_aten(const char* name, AtenTensorHandle tensor);
+
+}  // namespace fused_optim::ops
