@@ -1,0 +1,1 @@
+"""Building, checking and publishing. Nothing here ships in the package."""

@@ -1,0 +1,74 @@
+"""Makes .venv and installs sets of requirements/ in it. It uses the standard library alone.
+
+If the Python that runs this has torch, the environment sees that Python's packages.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin/python"
+
+_NEEDS_NVCC = """
+import sys
+from tools.toolchain import Nvcc, Torch
+found = Torch.find()
+sys.exit(0 if found.gpus and found.cuda.startswith("13.") and not Nvcc.find(found) else 1)
+"""
+
+
+def _create() -> None:
+    if Path(sys.prefix).resolve() == VENV.resolve():
+        return
+    has_torch = importlib.util.find_spec("torch") is not None
+    inherited = [
+        path for path in sys.path if has_torch and path.endswith(("site-packages", "dist-packages"))
+    ]
+    origin, stamp = repr((sys.prefix, sys.version, inherited)), VENV / "origin"
+    if stamp.exists() and stamp.read_text() == origin:
+        return
+    shutil.rmtree(VENV, ignore_errors=True)
+    # Debian's Python cannot put pip in an environment unless python3-venv is installed.
+    inherits_pip = has_torch and importlib.util.find_spec("pip") is not None
+    subprocess.run(
+        [sys.executable, "-m", "venv", *(["--without-pip"] if inherits_pip else []), VENV],
+        check=True,
+    )
+    (packages,) = VENV.glob("lib/python*/site-packages")
+    (packages / "inherited.pth").write_text(
+        "".join(f"import site; site.addsitedir({path!r})\n" for path in inherited)
+    )
+    stamp.write_text(origin)
+
+
+def _pip_install(*arguments: str | Path) -> None:
+    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *arguments], check=True)
+
+
+def _install(name: str) -> None:
+    requirements = ROOT / "requirements" / f"{name}.txt"
+    stamp = VENV / f"{name}-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}.installed"
+    if stamp.exists():
+        return
+    print(f"Installing {requirements.relative_to(ROOT)} in {VENV.name}", flush=True)
+    if name == "build":
+        has_torch = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+        if subprocess.run([PYTHON, "-c", has_torch]).returncode:
+            _pip_install("-r", ROOT / "requirements/torch.txt")
+    _pip_install(*(["--no-deps"] if name.endswith("no-deps") else []), "-r", requirements)
+    if name == "build" and subprocess.run([PYTHON, "-c", _NEEDS_NVCC], cwd=ROOT).returncode == 0:
+        _pip_install("-r", ROOT / "requirements/nvcc.txt")
+    stamp.touch()
+
+
+if __name__ == "__main__":
+    _create()
+    for requested in ["build", *sys.argv[1:]]:
+        _install(requested)
