@@ -1,0 +1,82 @@
+"""The documented formulas in float64 torch, for one step from given states."""
+
+import torch
+
+
+def wide(tensor):
+    tensor = tensor.detach().cpu()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj()).to(torch.float64, copy=True)
+    return tensor.to(torch.float64, copy=True)
+
+
+def adam(p, g, states, t, *, lr, betas, eps, weight_decay, decoupled=True, skip_zero=False):
+    before = [p, *states]
+    moved = g != 0
+    if decoupled:
+        p = p * (1 - lr * weight_decay)
+    else:
+        g = g + weight_decay * p
+    m = betas[0] * states[0] + (1 - betas[0]) * g
+    v = betas[1] * states[1] + (1 - betas[1]) * g * g
+    states = [m, v, *(torch.maximum(v, highest) for highest in states[2:])]
+    denominator = (states[-1] / (1 - betas[1] ** t)).sqrt() + eps
+    after = [p - lr / (1 - betas[0] ** t) * m / denominator, *states]
+    return [torch.where(moved, *pair) for pair in zip(after, before)] if skip_zero else after
+
+
+def selective(p, g, states, t, visible, *, lr, betas, eps, weight_decay, corrected=True):
+    """`t` is a number, or a tensor with a count for each row."""
+    by_row = (-1, *[1] * (p.dim() - 1))
+    t = t.view(by_row) if torch.is_tensor(t) else t
+    g = g + weight_decay * p
+    m = betas[0] * states[0] + (1 - betas[0]) * g
+    v = betas[1] * states[1] + (1 - betas[1]) * g * g
+    factor = (1 - betas[1] ** t) ** 0.5 / (1 - betas[0] ** t) if corrected else 1
+    after = [p - lr * factor * m / (v.sqrt() + eps), m, v]
+    return [torch.where(visible.view(by_row), *pair) for pair in zip(after, [p, *states])]
+
+
+def adan(p, g, states, t, *, lr, betas, eps, weight_decay, no_prox=False):
+    m, n, diff, neg_pre_grad = states
+    b1, b2, b3 = betas
+    d = torch.zeros_like(g) if t == 1 else g + neg_pre_grad
+    m = b1 * m + (1 - b1) * g
+    diff = b2 * diff + (1 - b2) * d
+    n = b3 * n + (1 - b3) * (g + b2 * d) ** 2
+    u = lr * (m / (1 - b1**t) + b2 * diff / (1 - b2**t)) / ((n / (1 - b3**t)).sqrt() + eps)
+    p = p * (1 - lr * weight_decay) - u if no_prox else (p - u) / (1 + lr * weight_decay)
+    return [p, m, n, diff, -g]
+
+
+def assert_rounded_once(actual, exact, stochastic=False):
+    """Within the rounding of one store, and float32's error in the arithmetic before it."""
+    info = torch.finfo(actual.dtype)
+    arithmetic = 1e-12 if info.bits == 64 else 1e-5
+    spacing = info.eps * (1 if stochastic else 0.5)
+    torch.testing.assert_close(
+        wide(actual), exact, rtol=spacing + arithmetic, atol=arithmetic / 5 + info.tiny * info.eps
+    )
+
+
+def decode_int8(entry, key):
+    """An 8-bit state by the description in docs/checkpoints.md, for contiguous parameters."""
+
+    def codes_and_scales(name):
+        codes = entry[name].cpu().flatten()
+        return codes, entry[f"{name}_scale"].cpu().repeat_interleave(128)[: len(codes)]
+
+    def grid_points(name):
+        codes, scales = codes_and_scales(name)
+        codes, word = codes.view(torch.uint8).long(), scales.view(torch.int32).long()
+        return codes, (word & ~0xFFFF) - ((254 - codes) << (16 + (word & 7)))
+
+    if key.endswith("_sq"):
+        codes, points = grid_points(key)
+        values = points.int().view(torch.float32).double()
+        values[codes == 0], values[codes == 255] = 0, torch.inf
+    else:
+        codes, scales = codes_and_scales(key)
+        exponent = (grid_points("exp_avg_sq")[1] >> 24 & 127) - 63
+        values = codes * scales.double() * 2.0 ** exponent.double()
+    return values.view(entry[key].shape)

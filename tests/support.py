@@ -1,0 +1,131 @@
+"""The built kernel, and what many tests do with it."""
+
+import copy
+import importlib
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import torch
+from kernels import get_kernel
+
+ROOT = Path(__file__).parent.parent
+
+optim = get_kernel("org/fused-optim", version=1)
+ops = importlib.import_module(f"{optim.__name__}._ops").ops
+
+REFUSED = (ValueError, TypeError, RuntimeError)
+FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+SHAPES = [(), (0,), (1,), (7,), (33, 5), (1024,), (5123,), (3, 11000)]
+
+PRECISIONS = {
+    "stochastic": {"rounding": "stochastic"},
+    "master": {"master_weights": True},
+    "float32_states": {"state_dtype": torch.float32},
+    "bfloat16_states": {"state_dtype": torch.bfloat16},
+    "int8": {"state_dtype": torch.int8},
+    "stochastic_float32": {"rounding": "stochastic", "state_dtype": torch.float32},
+    "stochastic_int8": {"rounding": "stochastic", "state_dtype": torch.int8},
+    "master_bfloat16": {"master_weights": True, "state_dtype": torch.bfloat16},
+    "master_int8": {"master_weights": True, "state_dtype": torch.int8},
+}
+
+
+def randn(shape, device="cpu", dtype=torch.float32):
+    """The same values on every device."""
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    return torch.randn(shape, dtype=wide).to(dtype).to(device)
+
+
+def make_params(device, dtype=torch.float32, shapes=SHAPES):
+    return [torch.nn.Parameter(randn(shape, device, dtype)) for shape in shapes]
+
+
+def twins(params, **to):
+    return [torch.nn.Parameter(p.detach().to(copy=True, **to)) for p in params]
+
+
+def params_of(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def set_grads(*param_lists, scale=1.0):
+    """The same random gradients for every list, in the first one's precision."""
+    for params in zip(*param_lists):
+        grad = randn(params[0].shape, dtype=params[0].dtype) * scale
+        for param in params:
+            param.grad = grad.to(param.device, param.dtype, copy=True)
+
+
+def train(*optimizers, steps=5, scale=1.0):
+    for _ in range(steps):
+        set_grads(*map(params_of, optimizers), scale=scale)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def bits(tensor):
+    flat = tensor.detach().cpu().reshape(-1)
+    return torch.empty(flat.shape, dtype=flat.dtype).copy_(flat).view(torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(bits(actual), bits(expected))
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same_bits(actual[key], expected[key])
+    elif isinstance(expected, (list, tuple)):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same_bits(*pair)
+    else:
+        assert actual == expected
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False, check_device=False
+    )
+
+
+def snapshot(optimizer):
+    """Copies of all weights and states."""
+    params = params_of(optimizer)
+    states = [copy.deepcopy(optimizer.state.get(p, {})) for p in params]
+    return [p.detach().clone() for p in params], states
+
+
+def through_a_file(value):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, map_location="cpu", weights_only=True)
+
+
+def timm_adan():
+    """timm's class, without timm's __init__, which needs torchvision."""
+    if "timm_optim" not in sys.modules:
+        package = types.ModuleType("timm_optim")
+        package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
+        sys.modules["timm_optim"] = package
+    return importlib.import_module("timm_optim.adan").Adan
+
+
+def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):
+    result = subprocess.run(
+        [python, *map(str, arguments)],
+        cwd=cwd,
+        env={k: v for k, v in {**os.environ, **env}.items() if v is not None},
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
+    return result

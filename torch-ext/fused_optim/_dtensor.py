@@ -1,0 +1,193 @@
+"""DTensors as local shards. Nothing here goes through DTensor's dispatch on the usual path."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+
+
+def _api() -> Any:
+    # Whoever made a DTensor has imported it. Importing it for everyone would take most of a second.
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def has_dtensors(types: set[type]) -> bool:
+    if types <= _PLAIN:
+        return False
+    api = _api()
+    return api is not None and any(issubclass(kind, api.DTensor) for kind in types)
+
+
+def spec_of(tensor: Tensor) -> Any:
+    """The mesh and placements of a DTensor, and None for any other tensor."""
+    return getattr(tensor, "_spec", None)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+
+
+def whole(tensor: Any) -> Tensor:
+    result: Tensor = tensor if spec_of(tensor) is None else tensor.full_tensor()
+    return result
+
+
+def sharded_dims(spec: Any) -> list[int]:
+    """The dimensions of the mesh along which ranks hold different elements."""
+    placements = () if spec is None else spec.placements
+    return [
+        d
+        for d, placement in enumerate(placements)
+        if not placement.is_replicate() and spec.mesh.size(d) > 1
+    ]
+
+
+def describe(tensor: Tensor) -> str:
+    spec = spec_of(tensor)
+    return (
+        "a plain tensor" if spec is None else f"a DTensor placed {spec.placements} on {spec.mesh}"
+    )
+
+
+def placed_alike(a: Tensor, b: Tensor) -> bool:
+    first, second = spec_of(a), spec_of(b)
+    if first is None or second is None or first is second:
+        return first is second
+    return bool(first.placements == second.placements and first.mesh == second.mesh)
+
+
+def expect_placed_alike(name: str, tensors: Sequence[Tensor], params: Sequence[Tensor]) -> None:
+    for index, (tensor, param) in enumerate(zip(tensors, params)):
+        if not placed_alike(tensor, param):
+            raise ValueError(f"{name}[{index}]: expected {describe(param)}, got {describe(tensor)}")
+
+
+def align_grads(params: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tensor]:
+    """The gradients, redistributed where they are not placed like their parameters."""
+    wanted = [getattr(param, "_spec", None) for param in params]
+    given = [getattr(grad, "_spec", None) for grad in grads]
+    layouts = [spec and (spec.placements, spec.mesh) for spec in wanted]
+    _refuse_partial(params, layouts)
+    # Comparing tuples is quick where they hold the same objects, which is the usual case.
+    if layouts == [spec and (spec.placements, spec.mesh) for spec in given]:
+        return grads
+
+    for index, (target, source) in enumerate(zip(wanted, given)):
+        if (target and target.mesh) != (source and source.mesh):
+            raise ValueError(
+                f"grads[{index}]: expected {describe(params[index])}, got {describe(grads[index])}"
+            )
+    with torch.no_grad():
+        return [
+            grad if placed_alike(grad, param) else grad.redistribute(placements=target.placements)
+            for param, grad, target in zip(params, grads, wanted)
+        ]
+
+
+def _refuse_partial(params: Sequence[Tensor], layouts: Sequence[Any]) -> None:
+    partial = _api().Partial
+    kinds = {type(placement) for layout in layouts if layout for placement in layout[0]}
+    if not any(issubclass(kind, partial) for kind in kinds):
+        return
+    for index, layout in enumerate(layouts):
+        if layout and any(isinstance(placement, partial) for placement in layout[0]):
+            raise ValueError(
+                f"params[{index}]: expected Shard or Replicate, got {describe(params[index])}"
+            )
+
+
+def noise_ids(params: Sequence[Tensor], positions: Iterable[int]) -> list[int]:
+    """Ids that differ between shards and agree between replicas."""
+    ids = []
+    for param, position in zip(params, positions):
+        spec, shard = spec_of(param), 0
+        coordinate = spec and spec.mesh.get_coordinate()
+        for d in sharded_dims(spec) if coordinate else ():
+            shard = shard * spec.mesh.size(d) + coordinate[d]
+        ids.append(shard << 32 | position)
+    return ids
+
+
+def local_masks(params: Sequence[Tensor], masks: Sequence[Tensor]) -> list[Tensor]:
+    """For each parameter, its shard's part of the mask, if there is one."""
+    for index, param in enumerate(params):
+        spec = spec_of(param)
+        if any(spec.placements[d] != _api().Shard(0) for d in sharded_dims(spec)):
+            raise ValueError(f"params[{index}]: expected sharding by rows, got {describe(param)}")
+    return [_local_mask(index, param, mask) for mask in masks for index, param in enumerate(params)]
+
+
+def _local_mask(index: int, param: Tensor, mask: Tensor) -> Tensor:
+    if mask.shape[:1] != param.shape[:1]:
+        expected = f"shape {list(param.shape[:1])}, an element for each row of params[{index}]"
+        raise ValueError(f"mask: expected {expected}, got {list(mask.shape)}")
+    if placed_alike(mask, param):
+        return local(mask)
+    spec, rows = spec_of(param), whole(mask)
+    coordinate = spec and spec.mesh.get_coordinate()
+    if spec and not coordinate:
+        return rows[:0]
+    for d in sharded_dims(spec):
+        share = -(-len(rows) // spec.mesh.size(d))
+        rows = rows[coordinate[d] * share : (coordinate[d] + 1) * share]
+    return rows
+
+
+def like(param: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """`shard` as a DTensor placed like `param`, if that is one. `shape` is the global shape."""
+    spec = spec_of(param)
+    if spec is None:
+        return shard
+    stride = param.stride() if shape is None else (1,)
+    return _wrap(shard, spec.mesh, spec.placements, param.shape if shape is None else shape, stride)
+
+
+def per_shard(param: Tensor, values: Tensor) -> Tensor:
+    """A vector that each shard of `param` has for itself, all of one length, joined as a DTensor."""
+    spec = spec_of(param)
+    if spec is None:
+        return values
+    dims, api, length = sharded_dims(spec), _api(), len(values)
+    for d in dims:
+        length *= spec.mesh.size(d)
+    placements = [api.Shard(0) if d in dims else api.Replicate() for d in range(spec.mesh.ndim)]
+    return _wrap(values, spec.mesh, placements, (length,), (1,))
+
+
+def _wrap(
+    shard: Tensor, mesh: Any, placements: Any, shape: Sequence[int], stride: Sequence[int]
+) -> Tensor:
+    # DTensor.from_local would move an offloaded shard to the mesh's device.
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(torch.Size(shape), tuple(stride), shard.dtype)
+    wrapped: Tensor = _api().DTensor(
+        shard, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False
+    )
+    return wrapped
+
+
+def largest_shard(param: Tensor) -> int:
+    """The most elements that any rank holds."""
+    spec, shape = spec_of(param), list(param.shape)
+    for d in sharded_dims(spec):
+        dim = spec.placements[d].dim
+        shape[dim] = -(-shape[dim] // spec.mesh.size(d))
+    return torch.Size(shape).numel()
+
+
+def sharding_text(param: Tensor) -> str:
+    """For each sharded dimension of the mesh: the tensor's dimension, shards and split factor."""
+    spec = spec_of(param)
+    parts = [(spec.placements[d], spec.mesh.size(d)) for d in sharded_dims(spec)]
+    return ",".join(f"{p.dim}:{count}:{getattr(p, 'split_factor', 1)}" for p, count in parts)
