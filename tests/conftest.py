@@ -7,6 +7,11 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("LOCAL_KERNELS", f"org/fused-optim={Path(__file__).parent.parent}")
 
+# Workers that each use every core spend their time waiting for one another.
+torch.set_num_threads(
+    max(1, torch.get_num_threads() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

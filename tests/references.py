@@ -49,13 +49,16 @@ def adan(p, g, states, t, *, lr, betas, eps, weight_decay, no_prox=False):
     return [p, m, n, diff, -g]
 
 
-def assert_rounded_once(actual, exact, stochastic=False):
+def assert_rounded_once(actual, exact, stochastic=False, slack=0.0):
     """Within the rounding of one store, and float32's error in the arithmetic before it."""
     info = torch.finfo(actual.dtype)
     arithmetic = 1e-12 if info.bits == 64 else 1e-5
     spacing = info.eps * (1 if stochastic else 0.5)
     torch.testing.assert_close(
-        wide(actual), exact, rtol=spacing + arithmetic, atol=arithmetic / 5 + info.tiny * info.eps
+        wide(actual),
+        exact,
+        rtol=spacing + arithmetic,
+        atol=arithmetic / 5 + info.tiny * info.eps + slack * (info.bits < 64),
     )
 
 

@@ -119,6 +119,9 @@ def timm_adan():
 
 
 def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):
+    """A variable that is None is unset. By default the child can import these tests."""
+    search_path = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {"PYTHONPATH": os.pathsep.join(search_path), **env}
     result = subprocess.run(
         [python, *map(str, arguments)],
         cwd=cwd,

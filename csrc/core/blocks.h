@@ -35,7 +35,7 @@ class SquareGrid {
   FO_INLINE float scale() const { return float_of(point(kTopCode) | (shift_ - kFinestShift)); }
 
   FO_INLINE float decode(uint32_t code) const {
-    return float_of(code == 0 ? 0u : code > kTopCode ? kInfinity : point(code));
+    return float_of(choose(code > kTopCode, kInfinity, choose(code == 0, 0u, point(code))));
   }
 
   // A value below the grid rounds up, never to zero: that can only shorten an update.
@@ -44,7 +44,7 @@ class SquareGrid {
     const int32_t lowest = larger(int32_t(point(1)), int32_t(spacing_));
     const int32_t rounded = larger(int32_t(bits + noise * (spacing_ >> 16)), lowest);
     const uint32_t code = (uint32_t(rounded) - origin_) >> shift_;
-    return bits == 0 ? 0u : bits >= kInfinity ? kTopCode + 1 : code;
+    return choose(bits >= kInfinity, kTopCode + 1, choose(bits == 0, 0u, code));
   }
 
   // A power of two near the root of a code's value, and its inverse. The other states are stored
@@ -82,7 +82,7 @@ struct Int8Blocks {
   using Bits = uint8_t;
 
   template <class Rule, int N>
-  static FO_INLINE void load(Bits* const* codes, const float* scales, int count,
+  static FO_INLINE void load(Cell<Bits>* const* codes, const float* scales, int count,
                              float (&values)[Rule::kStates][N]) {
     const SquareGrid second(scales[kSecondMoment]);
     FO_UNROLL
@@ -100,7 +100,7 @@ struct Int8Blocks {
 
   template <class Rule, class Lanes, int N, class Noise>
   static FO_INLINE void store(float (&values)[Rule::kStates][N], int count, Noise noise,
-                              Bits* const* codes, float* scales) {
+                              Cell<Bits>* const* codes, float* scales) {
     uint32_t square_codes[Rule::kStates][N];
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) {
@@ -110,7 +110,7 @@ struct Int8Blocks {
       FO_INDEPENDENT
       for (int i = 0; i < count; ++i) {
         square_codes[k][i] = grid.encode(values[k][i], noise(k, i));
-        codes[k][i] = Bits(square_codes[k][i]);
+        codes[k][i] = square_codes[k][i];
       }
     }
 
@@ -134,7 +134,7 @@ struct Int8Blocks {
       for (int i = 0; i < count; ++i) {
         // Adding 1.5 * 2^23 leaves the integer in the low bits, in two's complement.
         const uint32_t fixed_point = bits_of(values[k][i] * to_fixed_point + 0x1.8p23f);
-        codes[k][i] = Bits((fixed_point * 2 + noise(k, i)) >> 16 ^ 0x80u);
+        codes[k][i] = (fixed_point * 2 + noise(k, i) + 0x800000u) >> 16;
       }
     }
   }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 // Forced inlining also keeps the CPU's instruction sets apart: a body takes the
 // target of its caller, and no out-of-line copy is left for the linker to merge.
@@ -31,6 +32,16 @@
 
 namespace fused_optim {
 
+// What holds a stored value while it is worked on. On the CPU that is its place in memory. On a GPU
+// it is a register, and narrow types would cost an instruction at every turn to keep them narrow.
+#ifdef __CUDACC__
+template <class T>
+using Cell = std::conditional_t<sizeof(T) >= 4, T, uint32_t>;
+#else
+template <class T>
+using Cell = T;
+#endif
+
 template <class To, class From>
 FO_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -46,6 +57,12 @@ FO_INLINE float square_root(float x) { return sqrtf(x); }
 FO_INLINE double square_root(double x) { return sqrt(x); }
 FO_INLINE float exp_minus_one(float x) { return expm1f(x); }
 FO_INLINE double exp_minus_one(double x) { return expm1(x); }
+
+// With both sides already worked out, nvcc makes no branch of it.
+template <class T>
+FO_INLINE T choose(bool condition, T if_true, T if_false) {
+  return condition ? if_true : if_false;
+}
 
 template <class T>
 FO_INLINE constexpr T smaller(T a, T b) {

@@ -1,4 +1,5 @@
-// How a single value is loaded and stored. `noise` is sixteen uniform bits.
+// How a single value is loaded and stored. `noise` is sixteen uniform bits. Narrow values come and
+// go in the low bits of a word.
 #pragma once
 
 #include "portable.h"
@@ -31,20 +32,20 @@ struct Float16 {
   static constexpr StorageId kId = StorageId::kFloat16;
   using Bits = uint16_t;
 
-  static FO_INLINE float load(Bits stored) {
+  static FO_INLINE float load(uint32_t stored) {
 #ifdef __CUDA_ARCH__
     float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(Bits(stored)));
     return value;
 #else
     const uint32_t magnitude = stored & 0x7fffu;
     const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00u ? 224u << 23 : 112u << 23);
     const uint32_t subnormal = bits_of(float(int32_t(magnitude)) * 0x1p-24f);
-    return float_of((magnitude < 0x400u ? subnormal : normal) | (uint32_t(stored & 0x8000u) << 16));
+    return float_of((magnitude < 0x400u ? subnormal : normal) | ((stored & 0x8000u) << 16));
 #endif
   }
 
-  static FO_INLINE Bits store(float value, uint32_t /*noise*/ = 0) {
+  static FO_INLINE uint32_t store(float value, uint32_t /*noise*/ = 0) {
 #ifdef __CUDA_ARCH__
     Bits stored;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored) : "f"(value));
@@ -55,7 +56,7 @@ struct Float16 {
     // Floats beside 0.5 are as far apart as float16 subnormals, so the addition does the rounding.
     const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
     const uint32_t number = magnitude < (113u << 23) ? subnormal : smaller(normal, 0x7c00u);
-    return Bits((magnitude > 0x7f800000u ? 0x7e00u : number) | ((bits_of(value) >> 16) & 0x8000u));
+    return (magnitude > 0x7f800000u ? 0x7e00u : number) | ((bits_of(value) >> 16) & 0x8000u);
 #endif
   }
 };
@@ -68,17 +69,23 @@ FO_INLINE uint32_t bits_with_plain_nan(float value) {
 struct BFloat16 {
   static constexpr StorageId kId = StorageId::kBFloat16;
   using Bits = uint16_t;
-  static FO_INLINE float load(Bits stored) { return float_of(uint32_t(stored) << 16); }
-  static FO_INLINE Bits store(float value, uint32_t /*noise*/ = 0) {
+  static FO_INLINE float load(uint32_t stored) { return float_of(stored << 16); }
+  static FO_INLINE uint32_t store(float value, uint32_t /*noise*/ = 0) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t stored;
+    asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(stored) : "f"(value));
+    return stored;
+#else
     const uint32_t bits = bits_with_plain_nan(value);
-    return Bits((bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16);
+    return (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+#endif
   }
 };
 
 struct StochasticBFloat16 : BFloat16 {
   static constexpr StorageId kId = StorageId::kStochasticBFloat16;
-  static FO_INLINE Bits store(float value, uint32_t noise) {
-    return Bits((bits_with_plain_nan(value) + noise) >> 16);
+  static FO_INLINE uint32_t store(float value, uint32_t noise) {
+    return (bits_with_plain_nan(value) + noise) >> 16;
   }
 };
 
@@ -88,17 +95,17 @@ struct MasterBFloat16 {
   static constexpr StorageId kId = StorageId::kMasterBFloat16;
   using Bits = uint16_t;
 
-  static FO_INLINE float load(Bits stored, int16_t residual) {
+  static FO_INLINE float load(uint32_t stored, uint32_t residual) {
     // A weight that the user has zeroed must not borrow from its sign and become NaN.
-    const int32_t magnitude = larger(int32_t((stored & 0x7fffu) << 16) + residual, 0);
-    return float_of(uint32_t(magnitude) | (uint32_t(stored & 0x8000u) << 16));
+    const int32_t magnitude = larger(int32_t((stored & 0x7fffu) << 16) + int16_t(residual), 0);
+    return float_of(uint32_t(magnitude) | ((stored & 0x8000u) << 16));
   }
 
-  static FO_INLINE Bits store(float value, uint32_t /*noise*/ = 0) {
-    return Bits((bits_with_plain_nan(value) + 0x8000u) >> 16);
+  static FO_INLINE uint32_t store(float value, uint32_t /*noise*/ = 0) {
+    return (bits_with_plain_nan(value) + 0x8000u) >> 16;
   }
 
-  static FO_INLINE int16_t residual(float value) { return int16_t(bits_with_plain_nan(value)); }
+  static FO_INLINE uint32_t residual(float value) { return bits_with_plain_nan(value); }
 };
 
 }  // namespace fused_optim

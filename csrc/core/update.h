@@ -9,10 +9,10 @@ namespace fused_optim {
 // Elements in memory (CPU) or in registers (CUDA).
 template <class Rule, class Format>
 struct Span {
-  typename Format::Weight::Bits* weights;
-  int16_t* residuals;
+  Cell<typename Format::Weight::Bits>* weights;
+  Cell<uint16_t>* residuals;
   const typename Format::Real* grads;
-  typename Format::State::Bits* states[Rule::kStates];
+  Cell<typename Format::State::Bits>* states[Rule::kStates];
   float* scales;  // one per state
   // Element i is element `first + i * stride` of its tensor, modulo 2^32.
   uint32_t first;

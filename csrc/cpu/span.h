@@ -29,7 +29,7 @@ FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, 
   for (int k = 0; k < Rule::kStates; ++k) {
     prefetch(job.array<typename Format::State::Bits>(kState + k), first, count);
   }
-  if constexpr (Format::kHasResidual) prefetch(job.array<int16_t>(kResidual), first, count);
+  if constexpr (Format::kHasResidual) prefetch(job.array<uint16_t>(kResidual), first, count);
 }
 
 // At most kBlockSize elements. With 8-bit states, `first` is the start of a block.
@@ -50,7 +50,7 @@ FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::
   float scales[Rule::kStates];
   Span<Rule, Format> span{};
   span.weights = job.array<typename Format::Weight::Bits>(kWeight) + first;
-  if constexpr (Format::kHasResidual) span.residuals = job.array<int16_t>(kResidual) + first;
+  if constexpr (Format::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + first;
   span.grads = grads;
   span.scales = scales;
   span.first = uint32_t(first);

@@ -3,6 +3,12 @@
 #include "table.cuh"
 #include "warp_step.cuh"
 
+#ifndef T_RES8
+#define T_RES8 512
+#endif
+#ifndef T_RES
+#define T_RES 768
+#endif
 #ifndef T_THREADS
 #define T_THREADS 256
 #endif
@@ -16,7 +22,8 @@ template <class Format>
 constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
 
 template <class Rule, class Format>
-__global__ void __launch_bounds__(kThreads) dense_step(const Table table) {
+__global__ void __launch_bounds__(kThreads, (Format::kBlockwise ? T_RES8 : T_RES) / kThreads)
+    dense_step(const Table table) {
   constexpr int kRun = WarpShape<Format>::kElements;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;

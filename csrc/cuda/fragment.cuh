@@ -11,7 +11,7 @@ namespace fused_optim::cuda {
 template <class Rule, class Format>
 struct Arrays {
   typename Format::Weight::Bits* weights;
-  int16_t* residuals;
+  uint16_t* residuals;
   void* grads;
   typename Format::State::Bits* states[Rule::kStates];
   float* scales[Rule::kStates];
@@ -19,7 +19,7 @@ struct Arrays {
 
   __device__ __forceinline__ explicit Arrays(const Job& job)
       : weights(job.array<typename Format::Weight::Bits>(kWeight)),
-        residuals(Format::kHasResidual ? job.array<int16_t>(kResidual) : nullptr),
+        residuals(Format::kHasResidual ? job.array<uint16_t>(kResidual) : nullptr),
         grads(job.array<void>(kGrad)),
         narrow_grad(Format::kHasNarrowGrad && job.narrow_grad) {
     FO_UNROLL
@@ -49,7 +49,7 @@ struct Fragment {
   using NarrowBits = typename NarrowGrad::Bits;
 
   Pack<typename Format::Weight::Bits, N> weights;
-  Pack<int16_t, N> residuals;
+  Pack<uint16_t, N> residuals;
   Pack<typename Format::State::Bits, N> states[Rule::kStates];
   float scales[Rule::kStates];
   Pack<Real, N> grads;

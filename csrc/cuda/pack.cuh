@@ -6,23 +6,8 @@
 namespace fused_optim::cuda {
 
 template <class T, int N>
-struct alignas(smaller<size_t>(sizeof(T) * N, 16)) Pack {
-  T at[N];
-};
-
-template <size_t Bytes>
-struct WordOfSize;
-template <>
-struct WordOfSize<4> {
-  using Type = uint32_t;
-};
-template <>
-struct WordOfSize<8> {
-  using Type = uint2;
-};
-template <>
-struct WordOfSize<16> {
-  using Type = uint4;
+struct Pack {
+  Cell<T> at[N];
 };
 
 // N neighbours in as few accesses as possible. They must be aligned and inside the array.
@@ -32,17 +17,43 @@ struct Whole {
   int64_t first;
 
   template <class T>
-  using Words = Pack<typename WordOfSize<alignof(Pack<T, N>)>::Type,
-                     sizeof(Pack<T, N>) / alignof(Pack<T, N>)>;
+  struct alignas(smaller<size_t>(sizeof(T) * N, 16)) Words {
+    uint32_t at[sizeof(T) * N / 4];
+  };
 
   template <class T>
   __device__ __forceinline__ Pack<T, N> load(const T* array) const {
-    return bit_cast<Pack<T, N>>(*reinterpret_cast<const Words<T>*>(array + first));
+    const Words<T> words = *reinterpret_cast<const Words<T>*>(array + first);
+    if constexpr (sizeof(T) >= 4) {
+      return bit_cast<Pack<T, N>>(words);
+    } else {
+      Pack<T, N> pack;
+      FO_UNROLL
+      for (int i = 0; i < N; ++i) {
+        pack.at[i] = sizeof(T) == 2 ? words.at[i / 2] >> i % 2 * 16 & 0xffffu
+                                    : __byte_perm(words.at[i / 4], 0, 0x4440 + i % 4);
+      }
+      return pack;
+    }
   }
 
   template <class T>
   __device__ __forceinline__ void store(T* array, const Pack<T, N>& pack) const {
-    *reinterpret_cast<Words<T>*>(array + first) = bit_cast<Words<T>>(pack);
+    Words<T> words;
+    if constexpr (sizeof(T) >= 4) {
+      words = bit_cast<Words<T>>(pack);
+    } else {
+      FO_UNROLL
+      for (int i = 0; i < N; i += 4 / sizeof(T)) {
+        if constexpr (sizeof(T) == 2) {
+          words.at[i / 2] = __byte_perm(pack.at[i], pack.at[i + 1], 0x5410);
+        } else {
+          words.at[i / 4] = __byte_perm(__byte_perm(pack.at[i], pack.at[i + 1], 0x40),
+                                        __byte_perm(pack.at[i + 2], pack.at[i + 3], 0x40), 0x5410);
+        }
+      }
+    }
+    *reinterpret_cast<Words<T>*>(array + first) = words;
   }
 };
 
@@ -56,19 +67,19 @@ struct Interleaved {
 
   template <class T>
   __device__ __forceinline__ Pack<T, N> load(const T* array) const {
+    const T* own = array + first;
     Pack<T, N> pack;
     FO_UNROLL
-    for (int i = 0; i < N; ++i) {
-      pack.at[i] = i * Stride < remaining ? (array + first)[i * Stride] : T(0);
-    }
+    for (int i = 0; i < N; ++i) pack.at[i] = i * Stride < remaining ? own[i * Stride] : T(0);
     return pack;
   }
 
   template <class T>
   __device__ __forceinline__ void store(T* array, const Pack<T, N>& pack) const {
+    T* own = array + first;
     FO_UNROLL
     for (int i = 0; i < N; ++i) {
-      if (i * Stride < remaining) (array + first)[i * Stride] = pack.at[i];
+      if (i * Stride < remaining) own[i * Stride] = T(pack.at[i]);
     }
   }
 };

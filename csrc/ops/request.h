@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arguments.h"
+#include "interpreter_lock.h"
 #include "numbers.h"
 
 namespace fused_optim::ops {
@@ -14,8 +15,11 @@ namespace fused_optim::ops {
   "Tensor[] masks, Tensor? grad_scale, Tensor? found_inf, Tensor? grad_norm"
 
 class Request {
+  InterpreterLock lock_;  // first, so that it is released after the tensors
+
  public:
   explicit Request(Arguments arguments);
+  ~Request() { lock_.take(); }
 
   // For each parameter: the rule's states, their scales, the residual and the row counters, as far
   // as its flags call for them; and a counter in `steps`, unless the step is given.

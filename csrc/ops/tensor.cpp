@@ -163,6 +163,16 @@ void Tensor::expect_shape_of(const Tensor& other) const {
   if (!same) label.refuse("shape " + other.shape(), shape());
 }
 
+void Tensor::expect_updatable() const {
+  const auto is_inference = [](AtenTensorHandle tensor) {
+    return torch::stable::detail::to<bool>(call_aten("aten::is_inference", tensor));
+  };
+  // A new tensor tells the mode.
+  if (is_inference(handle) && !is_inference(allocate_bytes(0, Device::cpu()).get())) {
+    label.refuse("a normal tensor", "an inference tensor");
+  }
+}
+
 Handle allocate(const int64_t* sizes, const int64_t* strides, int64_t dim, int32_t dtype,
                 Device device) {
   std::vector<int64_t> contiguous(dim, 1);

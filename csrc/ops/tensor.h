@@ -91,6 +91,8 @@ struct Tensor {
     if (dtype != wanted) label.refuse("dtype " + dtype_name(wanted), dtype_name(dtype));
   }
   void expect_shape_of(const Tensor& other) const;
+  // As in torch, an inference tensor may change only in inference mode.
+  void expect_updatable() const;
   void expect_one_element() const {
     if (numel != 1) label.refuse("one element", "shape " + shape());
   }

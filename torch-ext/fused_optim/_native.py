@@ -168,9 +168,6 @@ def run_step(
         with torch.no_grad():
             return call(operands.grads)
 
-    if any(map(Tensor.is_inference, operands.params)) and not torch.is_inference_mode_enabled():
-        index = [param.is_inference() for param in operands.params].index(True)
-        raise RuntimeError(f"params[{index}]: expected a normal tensor, got an inference tensor")
     try:
         call(operands.grads)
     except RuntimeError:

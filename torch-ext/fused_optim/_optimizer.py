@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
-from operator import itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -117,7 +117,7 @@ class FusedOptimizer(Optimizer):
         members = [group["params"] for group in self.param_groups]
         everything = list(chain.from_iterable(members))
         params, sizes = everything, list(map(len, members))
-        grads: Sequence[Any] = [param.grad for param in params]
+        grads: Sequence[Any] = list(map(attrgetter("grad"), params))
         positions: list[int] = []
         if type(None) in set(map(type, grads)):
             positions = [i for i, grad in enumerate(grads) if grad is not None]
@@ -160,7 +160,7 @@ class FusedOptimizer(Optimizer):
             )
 
         layouts = [self._layout(group) for group in distinct]
-        entries: list[Any] = [self.state.get(param) for param in params]
+        entries = self._entries(params)
         created = {} if all(entries) else _create_entries(params, entries, _expand(layouts, groups))
         states, steps = _gather(params, entries, layouts, groups)
         operands = Operands(
@@ -186,6 +186,17 @@ class FusedOptimizer(Optimizer):
             self.state.update(created)
         if norm is not None:
             self.grad_norm = norm
+
+    def _entries(self, params: Sequence[Tensor]) -> list[Any]:
+        state = self.state
+        # A tensor's hash is a Python call, and the state is usually in the parameters' order.
+        if (
+            not torch.compiler.is_compiling()
+            and len(state) == len(params)
+            and all(map(is_, state, params))
+        ):
+            return list(state.values())
+        return [state.get(param) for param in params]
 
     def _prepare_grads(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
         return grads
@@ -313,8 +324,11 @@ def _gather(
                 {p.dtype == torch.bfloat16 for p in params} if first.master_weights else {False}
             )
             if len(residuals) == 1:
-                take = itemgetter(*first.keys(True in residuals))
-                return list(chain.from_iterable(map(take, entries))), steps
+                keys = first.keys(True in residuals)
+                states = steps * len(keys)
+                for place, key in enumerate(keys):
+                    states[place :: len(keys)] = [entry[key] for entry in entries]
+                return states, steps
         own = zip(params, entries, _expand(layouts, groups))
         return [
             entry[key] for p, entry, layout in own for key in layout.keys(layout.has_residual(p))
