@@ -7,7 +7,6 @@ import io
 import os
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import torch
@@ -107,15 +106,6 @@ def through_a_file(value):
     torch.save(value, buffer)
     buffer.seek(0)
     return torch.load(buffer, map_location="cpu", weights_only=True)
-
-
-def timm_adan():
-    """timm's class, without timm's __init__, which needs torchvision."""
-    if "timm_optim" not in sys.modules:
-        package = types.ModuleType("timm_optim")
-        package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
-        sys.modules["timm_optim"] = package
-    return importlib.import_module("timm_optim.adan").Adan
 
 
 def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):

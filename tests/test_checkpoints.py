@@ -15,10 +15,11 @@ from support import (
     randn,
     snapshot,
     through_a_file,
-    timm_adan,
     train,
     twins,
 )
+
+from benchmarks.peers import timm_adan
 
 BF16 = torch.bfloat16
 ROWS = [(7,), (33, 5), (700, 3)]

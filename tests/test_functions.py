@@ -14,9 +14,10 @@ from support import (
     optim,
     randn,
     set_grads,
-    timm_adan,
     twins,
 )
+
+from benchmarks.peers import timm_adan
 
 ADAMW = {"lr": 1e-2, "betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0.1}
 ADAN = {"lr": 1e-2, "betas": (0.98, 0.92, 0.99), "eps": 1e-3, "weight_decay": 0.1}

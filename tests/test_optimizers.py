@@ -14,11 +14,12 @@ from support import (
     randn,
     set_grads,
     snapshot,
-    timm_adan,
     train,
     twins,
 )
 from torch.optim import lr_scheduler
+
+from benchmarks.peers import timm_adan
 
 ALL = ["AdamW", "Adam", "Adan", "SelectiveAdam"]
 ROWS = [(7,), (33, 5), (2000, 3)]

@@ -1,0 +1,1 @@
+"""Speed and convergence. docs/performance.md gives the method."""

@@ -1,0 +1,148 @@
+"""Times whole optimizer steps beside their peers, and against the memory's bandwidth."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from . import timing
+from .cases import Case, all_cases, is_quick
+from .ours import checked_step, optim
+from .peers import Contender, peers_for
+from .report import Row, table, write_report
+from .training import measure_training
+from .workloads import masks
+
+_FIRST_STEP = """
+import time, torch
+param = torch.ones(1000, device="{device}")
+param.grad = torch.zeros_like(param)
+start = time.perf_counter()
+from kernels import get_kernel
+get_kernel("org/fused-optim", version=1).AdamW([param]).step()
+param[0].item()
+print(time.perf_counter() - start)
+"""
+
+
+def measure(case: Case, contender: Contender, device: str, rounds: timing.Rounds) -> Row:
+    # Peers may need room for temporaries as large as their state.
+    needed = (
+        case.elements * case.bytes_held * (1.1 if contender.name in ("ours", "torch fused") else 2)
+    )
+    if needed > timing.free_bytes(device):
+        return {"missing": f"needs {needed / 2**30:.0f} GiB"}
+    params = case.make_params(device)
+    try:
+        step = contender.make(params)
+    except ImportError as error:
+        return {"missing": str(error)}
+    ms, host_ms = timing.wall_and_host_ms(step, device, rounds)
+    row: Row = {"ms": ms, "gb_per_s": case.floor_bytes / ms / 1e6}
+    row["extra_mib"] = timing.extra_bytes(step, device) / 2**20
+    if device == "cuda":
+        row["host_ms"] = host_ms
+        if contender.capturable:
+            row["replay_ms"] = timing.replay_ms(step, rounds)
+    return row
+
+
+def count_launches(case: Case, contender: Contender) -> int:
+    step = contender.make(case.make_params("cuda"))
+    step()
+    return timing.launches(step)
+
+
+def measure_cases(
+    cases: list[Case], args: argparse.Namespace, rounds: timing.Rounds, bandwidth: float
+) -> Iterator[Row]:
+    timed = []
+    for case in (progress := tqdm(cases, desc="timing")):
+        progress.set_postfix_str(case.name)
+        ours = Contender("ours", partial(checked_step, case), capturable=True)
+        peers = [] if args.no_peers else list(peers_for(case, args.device))
+        for contender in [ours, *peers[: 1 if args.quick else None]]:
+            row = {"section": case.section, "case": case.name, "optimizer": contender.name}
+            row |= {"elements": case.elements, "tensors": len(case.shapes)}
+            row |= measure(case, contender, args.device, rounds)
+            if "ms" in row:
+                row["floor_share"] = row["gb_per_s"] * 1e9 / bandwidth
+                timed.append((row, case, contender))
+            yield row
+    if not (args.quick or args.only):
+        yield from measure_training(args.device, rounds)
+    # Last, because the profiler slows every later launch of the process.
+    for row, case, contender in (
+        tqdm(timed, desc="counting launches") if args.device == "cuda" else ()
+    ):
+        row["launches"] = count_launches(case, contender)
+
+
+def environment(device: str, bandwidth: float) -> dict[str, Any]:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    instructions = import_module(f"{optim.__name__}._ops").ops.cpu_instruction_set()
+    cpu = f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads, {instructions}"
+    installed = {d.name: d.version for d in metadata.distributions()}
+    names = ("kernels", "timm", "flashoptim", "torch-optimi", "gsplat")
+    first_step = subprocess.check_output([sys.executable, "-c", _FIRST_STEP.format(device=device)])
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else cpu,
+        "host": cpu,
+        "bandwidth": f"{bandwidth / 1e9:.1f} GB/s",
+        "versions": ", ".join(
+            [
+                f"Python {platform.python_version()}",
+                f"torch {torch.__version__}",
+                *(f"{name} {installed[name]}" for name in names if name in installed),
+            ]
+        ),
+        "import kernels, load and first step": f"{float(first_step):.2f} s",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--quick", action="store_true", help="a few cases, within a minute")
+    parser.add_argument("--only", metavar="REGEX", help="the cases whose name matches")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--mask", type=Path, help="real visibility masks, as .npy or .npz")
+    parser.add_argument("--output", type=Path, default=Path("out"))
+    args = parser.parse_args()
+
+    cases = [
+        case
+        for case in all_cases(args.device, masks(args.mask))
+        if (is_quick(case) or not args.quick) and re.search(args.only or "", case.name)
+    ]
+    rounds = timing.Rounds(3, 3) if args.quick and args.device == "cpu" else timing.Rounds()
+    bandwidth = timing.bandwidth(args.device, rounds)
+    results = {
+        "environment": environment(args.device, bandwidth),
+        "rows": list(measure_cases(cases, args, rounds, bandwidth)),
+    }
+    args.output.mkdir(parents=True, exist_ok=True)
+    json_file = args.output / f"{args.device}.json"
+    json_file.write_text(json.dumps(results, indent=1))
+    write_report(json_file)
+    print(f"{table(results)}\nSaved {json_file}, and a table and plots beside it")
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

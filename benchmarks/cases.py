@@ -1,0 +1,149 @@
+"""What is measured: a workload, a rule and options, and the fewest bytes that a step must move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .workloads import WORKLOADS, Shape, visible_sector_bytes
+
+F32, BF16 = torch.float32, torch.bfloat16
+
+PRECISIONS: dict[str, dict[str, Any]] = {
+    "stochastic": {"rounding": "stochastic"},
+    "master": {"master_weights": True},
+    "stochastic, int8": {"rounding": "stochastic", "state_dtype": torch.int8},
+    "master, int8": {"master_weights": True, "state_dtype": torch.int8},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    section: str
+    workload: str
+    rule: str = "AdamW"
+    dtype: torch.dtype = F32
+    clip: bool = False
+    # A key of PRECISIONS, a mask's name, "odd sizes", "offset views", "a group each" or "DTensors".
+    variation: str = ""
+    mask: Tensor | None = None
+    own_shapes: list[Shape] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return ", ".join(
+            filter(None, [self.rule, self.workload, dtype, "clipped" * self.clip, self.variation])
+        )
+
+    @property
+    def shapes(self) -> list[Shape]:
+        shapes = self.own_shapes or WORKLOADS[self.workload]
+        return [(math.prod(s) - 1,) for s in shapes] if self.variation == "odd sizes" else shapes
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return PRECISIONS.get(self.variation, {})
+
+    @property
+    def bytes_held(self) -> float:
+        """Per element: weight, gradient and state."""
+        master = self.options.get("master_weights", False)
+        state = (
+            1 + 4 / 128 if self.options.get("state_dtype") else 4 if master else self.dtype.itemsize
+        )
+        return float(
+            2 * self.dtype.itemsize + 2 * master + state * (4 if self.rule == "Adan" else 2)
+        )
+
+    @property
+    def floor_bytes(self) -> float:
+        size = self.dtype.itemsize
+        if self.mask is not None:
+            return 7 * sum(
+                visible_sector_bytes(self.mask, width * size) for _, width in self.shapes
+            )
+        # Everything but the gradient is also written. Clipping reads that once more.
+        return self.elements * (2 * self.bytes_held - size + size * self.clip)
+
+    def make_params(self, device: str) -> list[Tensor]:
+        offset = int(self.variation == "offset views")
+        pool = torch.randn(2**20 + 7, device=device).mul_(0.02).to(self.dtype)
+
+        # Repeating a pool is much quicker than drawing billions of numbers on a CPU.
+        def filled(shape: Shape, values: Tensor) -> Tensor:
+            flat = torch.empty(math.prod(shape) + offset, dtype=self.dtype, device=device)[offset:]
+            whole = len(flat) // len(values) * len(values)
+            flat[:whole].view(-1, len(values)).copy_(values)
+            flat[whole:] = values[: len(flat) - whole]
+            return flat.view(shape).detach()
+
+        params, grads = [], pool.flip(0)
+        for shape in self.shapes:
+            param, grad = filled(shape, pool), filled(shape, grads)
+            if self.variation == "DTensors":
+                param, grad = _sharded(param), _sharded(grad)
+            params.append(torch.nn.Parameter(param))
+            params[-1].grad = grad
+        return list(params)
+
+
+_meshes: dict[str, Any] = {}
+
+
+def _sharded(tensor: Tensor) -> Tensor:
+    """On a mesh of one rank, which costs the host what a larger one does."""
+    from torch.distributed import HashStore, init_process_group
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    device = tensor.device.type
+    if device not in _meshes:
+        init_process_group(
+            "nccl" if device == "cuda" else "gloo", store=HashStore(), rank=0, world_size=1
+        )
+        _meshes[device] = init_device_mesh(device, (1,))
+    return DTensor.from_local(tensor, _meshes[device], [Shard(0)])
+
+
+def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
+    large = ["llama1b", "gpt2"] if device == "cuda" else ["gpt2"]
+    for dtype in (F32, BF16):
+        for workload in [*large, "resnet50", "lora", "tiny"]:
+            yield Case("AdamW", workload, dtype=dtype)
+    for dtype in (F32, BF16):
+        for workload in large:
+            yield Case("Clipping", workload, dtype=dtype, clip=True)
+            yield Case("Adan", workload, "Adan", dtype)
+            yield Case("Adan", workload, "Adan", dtype, clip=True)
+        for variation in ("odd sizes", "offset views"):
+            yield Case("Layouts", "gpt2", dtype=dtype, variation=variation)
+    yield Case("Clipping", "lora", clip=True)
+    for variation in ("a group each", "DTensors"):
+        yield Case("Layouts", "lora", variation=variation)
+    for variation in PRECISIONS:
+        yield Case("Precision", large[0], dtype=BF16, variation=variation)
+    yield Case("Precision", "lora", dtype=BF16, variation="master, int8")
+    for name, mask in masks.items():
+        yield Case("Selective", "splats", "SelectiveAdam", variation=name, mask=mask.to(device))
+    for size in [*(10**power for power in range(3, 10)), 4 * 10**9]:
+        yield Case("Elements", f"{size:.0e} elements", dtype=BF16, own_shapes=[(size,)])
+    for count in (1, 10, 100, 1000, 10_000):
+        yield Case("Tensors", f"{count} tensors", own_shapes=[(1024,)] * count)
+
+
+def is_quick(case: Case) -> bool:
+    if case.mask is not None:
+        return case.variation == "random 10%"
+    small = (
+        case.workload in ("resnet50", "lora") and case.dtype == F32 and case.variation != "DTensors"
+    )
+    return small or case.name in ("AdamW, gpt2, float32", "AdamW, gpt2, bfloat16")

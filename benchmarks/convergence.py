@@ -1,0 +1,159 @@
+"""Trains one GPT with every precision option, from several seeds, and compares validation losses."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from tqdm import tqdm
+
+from examples.gpt import GPT, as_rows, standard_library, warmup_and_cosine
+
+from .cases import BF16, F32, PRECISIONS
+from .ours import optim
+from .timing import synchronize
+
+BASELINE = "float32 (torch)"
+OPTIONS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
+    BASELINE: (F32, {}),
+    "float32": (F32, {}),
+    "float32, bfloat16 states": (F32, {"state_dtype": BF16}),
+    "float32, int8": (F32, {"state_dtype": torch.int8}),
+    "plain bfloat16": (BF16, {}),
+    **{name: (BF16, options) for name, options in PRECISIONS.items()},
+    "stochastic, float32 states": (BF16, {"rounding": "stochastic", "state_dtype": F32}),
+    "master, bfloat16 states": (BF16, {"master_weights": True, "state_dtype": BF16}),
+}
+CONTEXT, BATCH, PEAK_LR, VALIDATIONS = 128, 32, 6e-4, 8
+
+
+class Run:
+    """On a GPU, a step is one graph replay on the run's own stream, so that runs overlap."""
+
+    def __init__(self, name: str, seed: int, rows: Tensor, args: argparse.Namespace) -> None:
+        (dtype, options), device = OPTIONS[name], rows.device
+        torch.manual_seed(seed)
+        self.model = GPT(args.width, args.layers, args.width // 64, CONTEXT).to(device, dtype)
+        order = torch.cat(
+            [torch.randperm(len(rows)) for _ in range(args.steps * BATCH // len(rows) + 1)]
+        )
+        self.batches = rows[order[: args.steps * BATCH]].view(args.steps, BATCH, -1)
+        self.lrs = PEAK_LR * torch.tensor(
+            [warmup_and_cosine(s, args.steps) for s in range(args.steps)], device=device
+        )
+        self.position, self.lr = (
+            torch.zeros(1, dtype=torch.long, device=device),
+            self.lrs[0].clone(),
+        )
+        common: dict[str, Any] = {"lr": self.lr, "betas": (0.9, 0.99), "weight_decay": 0.1}
+        self.clips_itself = name != BASELINE
+        self.optimizer = (
+            optim.AdamW(self.model.parameters(), max_grad_norm=1.0, seed=seed, **common, **options)
+            if self.clips_itself
+            else torch.optim.AdamW(
+                self.model.parameters(), fused=True, capturable=rows.is_cuda, **common
+            )
+        )
+        self.stream = torch.cuda.Stream() if rows.is_cuda else None
+        self.graph: torch.cuda.CUDAGraph | None = None
+        if self.stream:
+            torch.cuda.synchronize()
+
+    def _loss(self, rows: Tensor) -> Tensor:
+        mixed = rows.is_cuda and self.model.tokens.dtype == F32
+        with torch.autocast(rows.device.type, BF16, enabled=mixed, cache_enabled=False):
+            return self.model(rows)
+
+    def _eager_step(self) -> None:
+        self.optimizer.zero_grad()
+        self._loss(self.batches[self.position][0]).backward()
+        self.lr.copy_(self.lrs[self.position].squeeze())
+        if not self.clips_itself:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.position += 1
+
+    def step(self) -> None:
+        if not self.stream:
+            return self._eager_step()
+        with torch.cuda.stream(self.stream):
+            if self.graph:
+                return self.graph.replay()
+            self._eager_step()
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self._eager_step()
+
+    @torch.no_grad()
+    def validate(self, rows: Tensor) -> float:
+        synchronize(rows.device.type)
+        return float(torch.stack([self._loss(part) for part in rows.chunk(4)]).mean())
+
+
+def report(curves: dict[str, list[list[float]]], steps: int, plot: Path) -> None:
+    """`curves` has, for each option and seed, the validation losses along the run."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    baseline = [curve[-1] for curve in curves[BASELINE]]
+    print("| option | loss | spread over seeds | against float32 | by seed |\n" + "|---" * 5 + "|")
+    for place, (name, own) in enumerate(curves.items()):
+        finals = [curve[-1] for curve in own]
+        mean, gaps = statistics.mean(finals), [100 * (a / b - 1) for a, b in zip(finals, baseline)]
+        spread, by_seed = (
+            (max(finals) - min(finals)) / mean,
+            ", ".join(f"{gap:+.2f}" for gap in gaps),
+        )
+        print(
+            f"| {name} | {mean:.4f} | {spread:.2%} | {mean / statistics.mean(baseline) - 1:+.2%} | {by_seed} |"
+        )
+        at = [steps * (part + 1) // VALIDATIONS for part in range(VALIDATIONS)]
+        (line,) = left.plot(at, [statistics.mean(losses) for losses in zip(*own)], linewidth=1)
+        right.scatter(gaps, [place] * len(gaps), color=line.get_color())
+    left.set(xlabel="step", ylabel="validation loss, mean over seeds")
+    right.axvspan(-0.5, 0.5, alpha=0.15)
+    right.set_yticks(range(len(curves)), list(curves))
+    right.set(xlabel="final loss against float32 of the same seed, %", ylim=(len(curves), -1))
+    figure.savefig(plot)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="default: Python's standard library")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--width", type=int, default=384)
+    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--output", type=Path, default=Path("out"))
+    args = parser.parse_args()
+    rows = as_rows(args.text.read_bytes() if args.text else standard_library(), CONTEXT)
+    held_out = min(4096, len(rows) // 80 * 4)
+    validation, training = rows.to("cuda" if torch.cuda.is_available() else "cpu").split(
+        [held_out, len(rows) - held_out]
+    )
+
+    curves: dict[str, list[list[float]]] = {}
+    for name in tqdm(OPTIONS):
+        runs = [Run(name, seed, training, args) for seed in range(args.seeds)]
+        curves[name] = [[] for _ in runs]
+        for part in torch.arange(args.steps).tensor_split(VALIDATIONS):
+            for run in runs * len(part):
+                run.step()
+            for curve, run in zip(curves[name], runs):
+                curve.append(run.validate(validation))
+
+    args.output.mkdir(parents=True, exist_ok=True)
+    (args.output / "convergence.json").write_text(json.dumps(curves))
+    print(
+        f"{sum(p.numel() for p in runs[0].model.parameters()):,} parameters, {rows.numel():,} bytes of text"
+    )
+    report(curves, args.steps, args.output / "convergence.png")
+
+
+if __name__ == "__main__":
+    main()

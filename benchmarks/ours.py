@@ -1,0 +1,56 @@
+"""Our step for a case, checked against torch or timm before it is timed."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from kernels import get_kernel
+from torch import Tensor
+
+from .cases import Case
+from .peers import LR, groups_for, timm_adan
+from .timing import Step
+
+optim = get_kernel("org/fused-optim", version=1)
+
+
+def _ends(tensor: Tensor) -> Tensor:
+    """The first and last elements, in float64."""
+    tensor = getattr(tensor, "_local_tensor", tensor).detach().flatten()
+    return torch.cat([tensor[:2048], tensor[-2048:]]).double().cpu()
+
+
+def checked_step(case: Case, params: list[Tensor]) -> Step:
+    """Takes two steps, and compares the ends of three tensors with the reference's."""
+    options = {**case.options, **({"max_grad_norm": 1.0} if case.clip else {})}
+    optimizer = getattr(optim, case.rule)(groups_for(case, params), lr=LR, **options)
+    step: Step = optimizer.step if case.mask is None else partial(optimizer.step, case.mask)
+
+    grads = [param.grad for param in params if param.grad is not None]
+    norm = (
+        float(torch.stack([torch.linalg.vector_norm(g, dtype=torch.float64) for g in grads]).norm())
+        if case.clip
+        else 1
+    )
+    sampled = sorted({0, len(params) // 2, len(params) - 1})
+    expected = [_ends(params[index]) for index in sampled]
+    for weights, index in zip(expected, sampled):
+        weights.grad = _ends(grads[index]) * min(1, 1 / norm)
+        if case.mask is not None:
+            visible = _ends(case.mask[:, None].expand_as(params[index]))
+            weights.grad = (weights.grad * visible).to_sparse()
+    rule = {"AdamW": torch.optim.AdamW, "SelectiveAdam": torch.optim.SparseAdam}.get(case.rule)
+    reference = (rule or timm_adan())(expected, lr=LR)
+
+    for _ in range(2):
+        step()
+        reference.step()
+    rounding = 2 * torch.finfo(case.dtype).eps
+    for weights, index in zip(expected, sampled):
+        torch.testing.assert_close(
+            _ends(params[index]), weights, rtol=rounding, atol=LR * (0.002 + 10 * rounding)
+        )
+    if case.clip:
+        torch.testing.assert_close(optimizer.grad_norm.item(), norm, rtol=1e-4, atol=0)
+    return step

@@ -1,0 +1,105 @@
+"""The optimizers that ours is compared with. Each gives a step for a case that it serves."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import cpp_extension
+
+from .cases import Case
+from .timing import Step
+
+LR = 1e-3
+
+
+class Contender(NamedTuple):
+    name: str
+    make: Callable[[list[Tensor]], Step]
+    capturable: bool = False
+
+
+def timm_adan() -> Any:
+    """timm's class, without timm's __init__, which needs torchvision."""
+    if "timm_optim" not in sys.modules:
+        found = importlib.util.find_spec("timm")
+        if not (found and found.origin):
+            raise ModuleNotFoundError("No module named 'timm'")
+        package = sys.modules["timm_optim"] = types.ModuleType("timm_optim")
+        package.__path__ = [str(Path(found.origin).parent / "optim")]
+    return importlib.import_module("timm_optim.adan").Adan
+
+
+def groups_for(case: Case, params: list[Tensor]) -> list[Any]:
+    if case.variation != "a group each":
+        return params
+    return [{"params": [p], "lr": LR * (1 - 1e-6 * index)} for index, p in enumerate(params)]
+
+
+def _dense(case: Case, name: str, make: Callable[..., Any], **options: Any) -> Contender:
+    def make_step(params: list[Tensor]) -> Step:
+        step: Step = make(groups_for(case, params), lr=LR, **options).step
+        return (
+            (lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), step())) if case.clip else step
+        )
+
+    return Contender(name, make_step, options.get("capturable", False))
+
+
+def _installed(module: str, name: str) -> Callable[..., Any]:
+    return lambda *args, **options: getattr(importlib.import_module(module), name)(*args, **options)
+
+
+def _sparse_adam(params: list[Tensor], mask: Tensor) -> Step:
+    rows = mask.nonzero().T
+    for param in params:
+        assert param.grad is not None
+        param.grad = torch.sparse_coo_tensor(
+            rows, param.grad[mask], param.shape, is_coalesced=True, check_invariants=False
+        )
+    return torch.optim.SparseAdam(params, lr=LR).step
+
+
+def _gsplat(params: list[Tensor], mask: Tensor) -> Step:
+    # Its first step would otherwise compile all of gsplat, which takes many minutes.
+    built = Path(cpp_extension._get_build_directory("gsplat_cuda", verbose=False), "gsplat_cuda.so")
+    if not importlib.util.find_spec("gsplat.csrc") and not built.exists():
+        raise ImportError("gsplat's CUDA kernels are not built; import gsplat.cuda._backend once")
+    groups = [{"params": [param]} for param in params]
+    optimizer = _installed("gsplat.optimizers", "SelectiveAdam")(groups, 1e-8, (0.9, 0.999))
+    return lambda: optimizer.step(mask)
+
+
+def peers_for(case: Case, device: str) -> Iterator[Contender]:
+    on_gpu, mask = device == "cuda", case.mask
+    if mask is not None:
+        yield _dense(case, "torch fused, all rows", torch.optim.Adam, fused=True)
+        yield Contender("torch SparseAdam", lambda params: _sparse_adam(params, mask))
+        if on_gpu:
+            yield Contender("gsplat", lambda params: _gsplat(params, mask))
+    elif case.rule == "Adan":
+        yield _dense(
+            case, "timm", lambda *args, **options: timm_adan()(*args, **options), foreach=on_gpu
+        )
+    elif case.section == "Precision":
+        if on_gpu and case.variation == "master, int8":
+            yield _dense(case, "flashoptim", _installed("flashoptim", "FlashAdamW"))
+        if case.variation == "master":
+            yield _dense(case, "optimi, Kahan", _installed("optimi", "AdamW"), kahan_sum=True)
+    else:
+        yield _dense(
+            case,
+            "torch fused",
+            torch.optim.AdamW,
+            fused=True,
+            capturable=on_gpu and case.section == "AdamW",
+        )
+        if case.section in ("AdamW", "Clipping"):
+            yield _dense(case, "torch foreach", torch.optim.AdamW, foreach=True)

@@ -1,0 +1,1 @@
+"""Scripts to read and to run, as `python -m examples.NAME`."""
