@@ -122,3 +122,19 @@ def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):
     )
     assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
     return result
+
+
+def torchrun(ranks, module, *arguments, **options):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return run_python(
+        *launcher,
+        "--nproc-per-node",
+        ranks,
+        "-m",
+        module,
+        *arguments,
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS="1",
+        **options,
+    )

@@ -29,6 +29,7 @@ def require_memory(device, gigabytes):
 
 
 @pytest.mark.large
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("size", [2**31 + 5, 2**32 + 1])
 @pytest.mark.parametrize("kind", ["dense", "int8", "narrow rows", "one wide row"])
 def test_more_elements_than_32_bits_count(device, size, kind):
@@ -111,6 +112,23 @@ def test_channels_last_makes_no_copies(device, options):
     names = {event.name.split("::")[-1] for event in profile.events()}
     assert "adam_step" in names
     assert "copy_" not in names
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_tensors_at_odd_addresses_as_safetensors_maps_them(name, dtype):
+    (plain,) = make_params("cpu", dtype, [(1000,)])
+    set_grads([plain])
+    odd, grad = (
+        torch.frombuffer(bytearray(9001), dtype=dtype, count=1000, offset=1).copy_(t.detach())
+        for t in (plain, plain.grad)
+    )
+    odd.grad = grad
+    pair = [getattr(optim, name)([p], lr=0.1) for p in (odd, plain)]
+    for optimizer in pair * 2:
+        optimizer.step()
+    assert_same_bits(*map(snapshot, pair))
+    assert_same_bits(optim.grad_norm([grad]), optim.grad_norm([plain.grad]))
 
 
 @pytest.mark.parametrize("size", [5120, 5123])

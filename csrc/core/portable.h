@@ -37,9 +37,17 @@ namespace fused_optim {
 #ifdef __CUDACC__
 template <class T>
 using Cell = std::conditional_t<sizeof(T) >= 4, T, uint32_t>;
+template <class T>
+using UnalignedCell = Cell<T>;
 #else
 template <class T>
 using Cell = T;
+template <class T>
+struct __attribute__((packed, may_alias)) UnalignedCell {
+  T value;
+  FO_INLINE operator T() const { return value; }
+  FO_INLINE void operator=(T given) { value = given; }
+};
 #endif
 
 template <class To, class From>

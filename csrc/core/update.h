@@ -9,7 +9,7 @@ namespace fused_optim {
 // Elements in memory (CPU) or in registers (CUDA).
 template <class Rule, class Format>
 struct Span {
-  Cell<typename Format::Weight::Bits>* weights;
+  UnalignedCell<typename Format::Weight::Bits>* weights;
   Cell<uint16_t>* residuals;
   const typename Format::Real* grads;
   Cell<typename Format::State::Bits>* states[Rule::kStates];

@@ -49,7 +49,7 @@ FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::
 
   float scales[Rule::kStates];
   Span<Rule, Format> span{};
-  span.weights = job.array<typename Format::Weight::Bits>(kWeight) + first;
+  span.weights = job.array<UnalignedCell<typename Format::Weight::Bits>>(kWeight) + first;
   if constexpr (Format::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + first;
   span.grads = grads;
   span.scales = scales;

@@ -37,6 +37,7 @@ void convert_blocks(StableIValue* stack, uint64_t, uint64_t) {
     const Tensor& tensor = tensors.emplace_back(handle.get(), label);
     tensor.expect_device(Device::cpu());
     tensor.expect_dtype(dtype);
+    tensor.expect_aligned();
     if (!tensor.contiguous) label.refuse("a contiguous tensor", "a strided one");
     expect_length(label.name, tensor.numel, length);
     overlaps.add(tensor, true);

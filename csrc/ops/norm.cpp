@@ -32,8 +32,9 @@ void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
     });
     if (found == devices.end()) found = devices.insert(found, {grad.device, {}});
     const StorageId storage = storage_of(grad);
-    const void* data =
-        grad.is_dense() ? grad.data : staging.data(grad, nullptr, grad.dtype, grad.device, false);
+    const void* data = grad.is_dense() && !grad.misaligned
+                           ? grad.data
+                           : staging.data(grad, nullptr, grad.dtype, grad.device, false);
     found->inputs.push_back({data, grad.numel * (grad.is_complex() ? 2 : 1), 0, storage});
     is_double |= storage == StorageId::kFloat64;
   }

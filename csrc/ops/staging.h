@@ -11,8 +11,8 @@ class Staging {
   // Null strides stand for contiguous ones.
   void* data(const Tensor& tensor, const int64_t* strides, int32_t dtype, Device device,
              bool written) {
-    const bool fits =
-        tensor.dtype == dtype && tensor.device == device && tensor.has_strides(strides);
+    const bool fits = tensor.dtype == dtype && tensor.device == device &&
+                      tensor.has_strides(strides) && !tensor.misaligned;
     return fits || tensor.numel == 0 ? tensor.data : copy(tensor, strides, dtype, device, written);
   }
 

@@ -178,6 +178,7 @@ void Step::add_counter(Parameter& p) {
   const Tensor& counter = claim(request_.steps[steps_taken_++].get(), label, true);
   counter.expect_dtype(kTorch.float32);
   counter.expect_one_element();
+  counter.expect_aligned();
   p.job.step = uintptr_t(counter.data);
   if (!counter.device.is_cpu()) return counter.expect_device(p.param.device);
 
@@ -226,7 +227,10 @@ const Tensor& Step::next_state(const Parameter& p, const char* name) {
 }
 
 void Step::place(Parameter& p, int array, const Tensor& tensor, int32_t dtype, bool written) {
-  void* data = staging_.data(tensor, p.strides, dtype, tensor.device, written);
+  // Weights alone are stepped where they lie even if misaligned.
+  const bool in_place = array == kWeight && tensor.has_strides(p.strides);
+  void* data =
+      in_place ? tensor.data : staging_.data(tensor, p.strides, dtype, tensor.device, written);
   p.job.arrays[array] = data;
   if (uintptr_t(data) % 16 != 0) p.job.aligned = false;
 }

@@ -123,10 +123,8 @@ Tensor::Tensor(AtenTensorHandle handle, Label label) : handle(handle), label(lab
   if (numel > 0 && (aoti_torch_get_data_ptr(handle, &pointer) || !pointer)) {
     label.refuse("a tensor with data", "one without");
   }
-  // torch.frombuffer can make such tensors. Sizes are powers of two.
-  if (uintptr_t(pointer) & (item_bytes / (is_complex() ? 2 : 1) - 1)) {
-    label.refuse("data aligned to its element size", "an address that is not");
-  }
+  misaligned = uintptr_t(pointer) & (item_bytes / (is_complex() ? 2 : 1) - 1);
+  if (misaligned && !device.is_cpu()) expect_aligned();
   data = static_cast<char*>(pointer);
 }
 

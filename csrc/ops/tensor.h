@@ -75,6 +75,7 @@ struct Tensor {
   int32_t item_bytes;
   Device device;
   bool contiguous;
+  bool misaligned;  // not on a multiple of the element size, as weights mapped from a file may be
 
   bool is_complex() const { return real_dtype(dtype) != dtype; }
   std::string shape() const;
@@ -89,6 +90,9 @@ struct Tensor {
   }
   void expect_dtype(int32_t wanted) const {
     if (dtype != wanted) label.refuse("dtype " + dtype_name(wanted), dtype_name(dtype));
+  }
+  void expect_aligned() const {
+    if (misaligned) label.refuse("data aligned to its element size", "an address that is not");
   }
   void expect_shape_of(const Tensor& other) const;
   // As in torch, an inference tensor may change only in inference mode.

@@ -50,13 +50,22 @@ class FusedOptimizer(Optimizer):
     # A checkpoint whose groups lack one of these is from another optimizer.
     _saved_keys: ClassVar[tuple[str, ...]] = ("lr", "betas", "eps")
 
-    #: The last step's gradient norm before clipping, if it clipped or had `skip_nonfinite`.
-    grad_norm: Tensor | None = None
     _was_captured = False
 
     def __init__(self, params: Params, defaults: Group) -> None:
         self._check_group(defaults)
         super().__init__(params, {**defaults, "format_version": _checkpoint.FORMAT_VERSION})
+        # torch.compile drops assignments to an optimizer's attributes, but not to a dict in one.
+        self._last_step: dict[str, Tensor | None] = {"grad_norm": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_last_step", {"grad_norm": None})
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm before clipping, if it had `max_grad_norm` or `skip_nonfinite`."""
+        return self._last_step["grad_norm"]
 
     def _settings(self, group: Mapping[str, Any]) -> Settings:
         raise NotImplementedError
@@ -185,7 +194,7 @@ class FusedOptimizer(Optimizer):
         if created:
             self.state.update(created)
         if norm is not None:
-            self.grad_norm = norm
+            self._last_step["grad_norm"] = norm
 
     def _entries(self, params: Sequence[Tensor]) -> list[Any]:
         state = self.state
