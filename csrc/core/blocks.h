@@ -81,8 +81,8 @@ struct Int8Blocks {
   static constexpr StorageId kId = StorageId::kInt8Blocks;
   using Bits = uint8_t;
 
-  template <class Rule, int N>
-  static FO_INLINE void load(Cell<Bits>* const* codes, const float* scales, int count,
+  template <class Rule, int N, class Code>
+  static FO_INLINE void load(Code* const* codes, const float* scales, int count,
                              float (&values)[Rule::kStates][N]) {
     const SquareGrid second(scales[kSecondMoment]);
     FO_UNROLL
@@ -98,9 +98,9 @@ struct Int8Blocks {
     }
   }
 
-  template <class Rule, class Lanes, int N, class Noise>
+  template <class Rule, class Lanes, int N, class Noise, class Code>
   static FO_INLINE void store(float (&values)[Rule::kStates][N], int count, Noise noise,
-                              Cell<Bits>* const* codes, float* scales) {
+                              Code* const* codes, float* scales) {
     uint32_t square_codes[Rule::kStates][N];
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) {

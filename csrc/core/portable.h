@@ -32,24 +32,6 @@
 
 namespace fused_optim {
 
-// What holds a stored value while it is worked on. On the CPU that is its place in memory. On a GPU
-// it is a register, and narrow types would cost an instruction at every turn to keep them narrow.
-#ifdef __CUDACC__
-template <class T>
-using Cell = std::conditional_t<sizeof(T) >= 4, T, uint32_t>;
-template <class T>
-using UnalignedCell = Cell<T>;
-#else
-template <class T>
-using Cell = T;
-template <class T>
-struct __attribute__((packed, may_alias)) UnalignedCell {
-  T value;
-  FO_INLINE operator T() const { return value; }
-  FO_INLINE void operator=(T given) { value = given; }
-};
-#endif
-
 template <class To, class From>
 FO_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

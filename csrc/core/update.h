@@ -6,13 +6,22 @@
 
 namespace fused_optim {
 
-// Elements in memory (CPU) or in registers (CUDA).
-template <class Rule, class Format>
+// Values that have been loaded take a whole word each. Keeping them narrow would cost an
+// instruction at every turn.
+struct InRegisters {
+  template <class T>
+  using Cell = std::conditional_t<sizeof(T) >= 4, T, uint32_t>;
+  template <class T>
+  using WeightCell = Cell<T>;
+};
+
+// `Place` says what holds a stored value while it is worked on.
+template <class Rule, class Format, class Place>
 struct Span {
-  UnalignedCell<typename Format::Weight::Bits>* weights;
-  Cell<uint16_t>* residuals;
+  typename Place::template WeightCell<typename Format::Weight::Bits>* weights;
+  typename Place::template Cell<uint16_t>* residuals;
   const typename Format::Real* grads;
-  Cell<typename Format::State::Bits>* states[Rule::kStates];
+  typename Place::template Cell<typename Format::State::Bits>* states[Rule::kStates];
   float* scales;  // one per state
   // Element i is element `first + i * stride` of its tensor, modulo 2^32.
   uint32_t first;
@@ -29,8 +38,8 @@ struct SpanNoise {
   }
 };
 
-template <class Rule, class Format>
-FO_INLINE typename Format::Real load_weight(const Span<Rule, Format>& span, int i) {
+template <class Rule, class Format, class Place>
+FO_INLINE typename Format::Real load_weight(const Span<Rule, Format, Place>& span, int i) {
   if constexpr (Format::kHasResidual) {
     return Format::Weight::load(span.weights[i], span.residuals[i]);
   } else {
@@ -38,16 +47,17 @@ FO_INLINE typename Format::Real load_weight(const Span<Rule, Format>& span, int 
   }
 }
 
-template <class Rule, class Format>
-FO_INLINE void store_weight(const Span<Rule, Format>& span, int i, typename Format::Real weight,
-                            uint32_t noise) {
+template <class Rule, class Format, class Place>
+FO_INLINE void store_weight(const Span<Rule, Format, Place>& span, int i,
+                            typename Format::Real weight, uint32_t noise) {
   span.weights[i] = Format::Weight::store(weight, noise);
   if constexpr (Format::kHasResidual) span.residuals[i] = Format::Weight::residual(weight);
 }
 
 // With 8-bit states, the spans of all `Lanes` make up one block, and `count` is at most `Capacity`.
-template <int Capacity, class Lanes, class Rule, class Format>
-FO_INLINE void update(const Span<Rule, Format>& span, int count,
+// Without `MaySkip`, the rule is not asked whether to leave an element as it is.
+template <int Capacity, class Lanes, bool MaySkip, class Rule, class Format, class Place>
+FO_INLINE void update(const Span<Rule, Format, Place>& span, int count,
                       const PlanFor<Rule, typename Format::Real>& plan) {
   using Real = typename Format::Real;
   using State = typename Format::State;
@@ -77,7 +87,7 @@ FO_INLINE void update(const Span<Rule, Format>& span, int count,
       FO_UNROLL
       for (int k = 0; k < kStates; ++k) states[k] = old_states[k] = State::load(span.states[k][i]);
       Rule::apply(plan.coefficients, grad, weight, states);
-      const bool skipped = Rule::skips(plan.coefficients, grad);
+      const bool skipped = MaySkip && Rule::skips(plan.coefficients, grad);
       store_weight(span, i, skipped ? old_weight : weight, noise.weight(i));
       FO_UNROLL
       for (int k = 0; k < kStates; ++k) {

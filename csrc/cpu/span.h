@@ -8,12 +8,25 @@ namespace fused_optim::cpu {
 constexpr int kCacheLine = 64;
 
 template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+  FO_INLINE operator T() const { return value; }
+  FO_INLINE void operator=(T given) { value = given; }
+};
+
+struct InMemory {
+  template <class T>
+  using Cell = T;
+  template <class T>
+  using WeightCell = Unaligned<T>;
+};
+
+template <class T>
 FO_INLINE void prefetch(const T* array, int64_t first, int count) {
   // Integers, because the address may lie beyond the array.
   const uintptr_t begin = uintptr_t(array) + uintptr_t(first) * sizeof(T);
-  const uintptr_t end = begin + uintptr_t(count) * sizeof(T);
-  for (uintptr_t line = begin / kCacheLine * kCacheLine; line < end; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  for (uintptr_t offset = 0; offset < count * sizeof(T); offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(begin + offset));
   }
 }
 
@@ -33,7 +46,7 @@ FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, 
 }
 
 // At most kBlockSize elements. With 8-bit states, `first` is the start of a block.
-template <class Rule, class Format>
+template <class Rule, class Format, bool MaySkip>
 FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::Real>& plan,
                            int64_t first, int64_t first_grad, int count) {
   using Real = typename Format::Real;
@@ -48,8 +61,8 @@ FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::
   }
 
   float scales[Rule::kStates];
-  Span<Rule, Format> span{};
-  span.weights = job.array<UnalignedCell<typename Format::Weight::Bits>>(kWeight) + first;
+  Span<Rule, Format, InMemory> span{};
+  span.weights = job.array<Unaligned<typename Format::Weight::Bits>>(kWeight) + first;
   if constexpr (Format::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + first;
   span.grads = grads;
   span.scales = scales;
@@ -61,7 +74,7 @@ FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::
     if constexpr (Format::kBlockwise) scales[k] = job.array<float>(kScale + k)[first / kBlockSize];
   }
 
-  update<kBlockSize, WholeBlock>(span, count, plan);
+  update<kBlockSize, WholeBlock, MaySkip>(span, count, plan);
 
   if constexpr (Format::kBlockwise) {
     FO_UNROLL

@@ -5,6 +5,7 @@
 #include "core/row_tiles.h"
 #include "core/rules.h"
 #include "kernels.h"
+#include "pairs.h"
 #include "span.h"
 
 namespace fused_optim::cpu {
@@ -17,11 +18,48 @@ FO_TARGET void dense_tile(const Job& shared_job, const void* shared_plan, int64_
   const auto plan = *static_cast<const PlanFor<Rule, typename Format::Real>*>(shared_plan);
   constexpr int64_t kAhead = 4 * kBlockSize;
   const int64_t end = smaller((tile + 1) * kTileElements, job.size);
-  for (int64_t first = tile * kTileElements; first < end; first += kBlockSize) {
-    prefetch_span<Rule, Format>(job, first + kAhead, first + kAhead, kBlockSize);
-    update_span<Rule, Format>(job, plan, first, first,
-                              int(smaller<int64_t>(kBlockSize, end - first)));
+  int64_t first = tile * kTileElements;
+  // The usual case has a loop of its own: no test for skipping, and a length that is known.
+  if (!Rule::skips(plan.coefficients, typename Format::Real(0))) {
+    for (; end - first >= kBlockSize; first += kBlockSize) {
+      prefetch_span<Rule, Format>(job, first + kAhead, first + kAhead, kBlockSize);
+      if constexpr (kIsAll16Bit<Format>) {
+        if (job.narrow_grad && !plan.writes_grad) {
+          update_pairs<Rule, Format>(job, plan, first);
+          continue;
+        }
+      }
+      update_span<Rule, Format, false>(job, plan, first, first, kBlockSize);
+    }
   }
+  for (; first < end; first += kBlockSize) {
+    const int count = int(smaller<int64_t>(kBlockSize, end - first));
+    update_span<Rule, Format, true>(job, plan, first, first, count);
+  }
+}
+
+// A bit for each of eight bytes, set where that is not zero.
+FO_INLINE uint64_t nonzero_bytes(const uint8_t* bytes) {
+  constexpr uint64_t kLow7 = 0x7f7f7f7f7f7f7f7full;
+  const uint64_t word = *reinterpret_cast<const Unaligned<uint64_t>*>(bytes);
+  return ((((word & kLow7) + kLow7) | word) & ~kLow7) * 0x0002040810204081ull >> 56;
+}
+
+FO_INLINE int list_visible_rows(const RowSelection& selection, const RowTile& tile,
+                                uint16_t* visible) {
+  int count = 0, row = 0;
+  for (; !selection.row_indices && row + 64 <= tile.rows; row += 64) {
+    uint64_t bits = 0;
+    FO_UNROLL
+    for (int i = 0; i < 64; i += 8)
+      bits |= nonzero_bytes(selection.mask + tile.first_candidate + row + i) << i;
+    for (; bits; bits &= bits - 1) visible[count++] = uint16_t(row + __builtin_ctzll(bits));
+  }
+  for (; row < tile.rows; ++row) {
+    visible[count] = uint16_t(row);
+    count += selection.is_visible(tile.first_candidate + row);
+  }
+  return count;
 }
 
 template <class Format>
@@ -33,35 +71,44 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   const RowSelection selection(job);
   const float* row_steps = job.array<float>(kRowStep);
 
-  // Listing the rows first takes no unpredictable branch, and tells what to prefetch.
+  // Listing the rows first tells what to prefetch.
   uint16_t visible[kMaxTileRows];
-  int count = 0;
-  for (int row = 0; row < tile.rows; ++row) {
-    visible[count] = uint16_t(row);
-    count += selection.is_visible(tile.first_candidate + row);
-  }
+  const int count = list_visible_rows(selection, tile, visible);
 
-  constexpr int kRowsAhead = 8;
+  const int rows_ahead = tile.columns < 16 ? 16 : 6;
   const bool merges_rows = !row_steps && !selection.row_indices;
   auto plan = tensor_plan;
-  for (int listed = 0, run; listed < count; listed += run) {
-    if (listed + kRowsAhead < count) {
-      const int64_t ahead = tile.first_candidate + visible[listed + kRowsAhead];
-      prefetch_span<Rule, Format>(job, selection.row(ahead) * job.width, ahead * job.width,
-                                  smaller(tile.columns, kBlockSize));
-    }
+  for (int listed = 0, prefetched = 0, run; listed < count; listed += run) {
     run = 1;
     while (merges_rows && listed + run < count && visible[listed + run] == visible[listed] + run) {
       ++run;
     }
+    // The processor prefetches inside a long run by itself.
+    prefetched = larger(prefetched, listed + run);
+    for (; prefetched < smaller(listed + run + rows_ahead, count); ++prefetched) {
+      const int64_t ahead = tile.first_candidate + visible[prefetched];
+      const int64_t first = selection.row(ahead) * job.width, first_grad = ahead * job.width;
+      const int last = smaller(tile.columns, kBlockSize) - 1;
+      if (last >= 8) prefetch_span<Rule, Format>(job, first, first_grad, last);
+      prefetch_span<Rule, Format>(job, first + last, first_grad + last, 1);
+    }
+
     const int64_t candidate = tile.first_candidate + visible[listed];
     const int64_t row = selection.row(candidate);
     if (row_steps) plan.coefficients = tensor_plan.coefficients.at_row_step(row_steps[row]);
+    const int64_t first = row * job.width + tile.first_column;
+    const int64_t first_grad = candidate * job.width + tile.first_column;
     const int elements = run * tile.columns;
+    if (elements < 8) {
+      // Too few to pay for setting up a vector loop.
+      for (int i = 0; i < elements; ++i) {
+        update_span<Rule, Format, false>(job, plan, first + i, first_grad + i, 1);
+      }
+      continue;
+    }
     for (int done = 0; done < elements; done += kBlockSize) {
-      const int64_t column = tile.first_column + done;
-      update_span<Rule, Format>(job, plan, row * job.width + column, candidate * job.width + column,
-                                smaller(kBlockSize, elements - done));
+      const int length = smaller(kBlockSize, elements - done);
+      update_span<Rule, Format, false>(job, plan, first + done, first_grad + done, length);
     }
   }
 }

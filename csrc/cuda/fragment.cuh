@@ -74,13 +74,13 @@ struct Fragment {
     }
   }
 
-  template <class Access>
+  template <bool MaySkip, class Access>
   __device__ __forceinline__ void step(const PlanFor<Rule, Real>& plan, Access access) {
-    Span<Rule, Format> span{weights.at, residuals.at,           grads.at,       {},
-                            scales,     uint32_t(access.first), Access::kStride};
+    Span<Rule, Format, InRegisters> span{weights.at, residuals.at,           grads.at,       {},
+                                         scales,     uint32_t(access.first), Access::kStride};
     FO_UNROLL
     for (int k = 0; k < Rule::kStates; ++k) span.states[k] = states[k].at;
-    update<N, BlockLanes<kBlockSize / N>>(span, N, plan);
+    update<N, BlockLanes<kBlockSize / N>, MaySkip>(span, N, plan);
   }
 
   template <class Access>

@@ -1,13 +1,13 @@
 // A thread's elements of one array, and the two ways in which they move to and from memory.
 #pragma once
 
-#include "core/portable.h"
+#include "core/update.h"
 
 namespace fused_optim::cuda {
 
 template <class T, int N>
 struct Pack {
-  Cell<T> at[N];
+  InRegisters::Cell<T> at[N];
 };
 
 // N neighbours in as few accesses as possible. They must be aligned and inside the array.

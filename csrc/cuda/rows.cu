@@ -111,7 +111,7 @@ __device__ __forceinline__ void step_listed_rows(
       if (places[u].remaining <= 0) break;
       auto row_plan = plan;
       if (!Plain && row_steps) row_plan.coefficients = plan.coefficients.at_row_step(steps[u]);
-      fragments[u].step(row_plan, places[u]);
+      fragments[u].template step<false>(row_plan, places[u]);
       fragments[u].store(arrays, places[u]);
       if (plan.writes_grad) fragments[u].store_grads(arrays, grad_places[u], plan.unscale);
     }

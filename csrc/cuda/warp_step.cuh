@@ -54,7 +54,7 @@ __device__ __forceinline__ void step_packs(const Arrays<Rule, Format>& arrays,
   }
   FO_UNROLL
   for (int u = 0; u < Shape::kPacks; ++u) {
-    fragments[u].step(plan, accesses[u]);
+    fragments[u].template step<true>(plan, accesses[u]);
     fragments[u].store(arrays, accesses[u]);
   }
   if constexpr (Format::kBlockwise) {
