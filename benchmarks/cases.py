@@ -91,7 +91,7 @@ class Case:
         for shape in self.shapes:
             param, grad = filled(shape, pool), filled(shape, grads)
             if self.variation == "DTensors":
-                param, grad = _sharded(param), _sharded(grad)
+                param, grad = _sharded(param, grad)
             params.append(torch.nn.Parameter(param))
             params[-1].grad = grad
         return list(params)
@@ -100,18 +100,21 @@ class Case:
 _meshes: dict[str, Any] = {}
 
 
-def _sharded(tensor: Tensor) -> Tensor:
-    """On a mesh of one rank, which costs the host what a larger one does."""
+def _sharded(*tensors: Tensor) -> list[Tensor]:
+    """On a mesh of one rank, which costs the host what a larger one does.
+
+    As under FSDP2, a parameter and its gradient share their placement.
+    """
     from torch.distributed import HashStore, init_process_group
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
-    device = tensor.device.type
+    device, placements = tensors[0].device.type, [Shard(0)]
     if device not in _meshes:
         init_process_group(
             "nccl" if device == "cuda" else "gloo", store=HashStore(), rank=0, world_size=1
         )
         _meshes[device] = init_device_mesh(device, (1,))
-    return DTensor.from_local(tensor, _meshes[device], [Shard(0)])
+    return [DTensor.from_local(tensor, _meshes[device], placements) for tensor in tensors]
 
 
 def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:

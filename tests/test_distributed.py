@@ -16,8 +16,10 @@ def launch(tmp_path_factory):
         if ranks != 2:
             run("cpu", 2)  # saves the checkpoints
         if (device, ranks) not in results:
+            # With a GPU in sight, torch would give each rank one of its own.
+            hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
             results[device, ranks] = torchrun(
-                ranks, "distributed_scenarios", device, folder, check=False
+                ranks, "distributed_scenarios", device, folder, check=False, **hidden
             )
         return results[device, ranks]
 

@@ -1,7 +1,7 @@
 // The entry points that are compiled once for each instruction set.
 #pragma once
 
-#include "core/job.h"
+#include "core/row_tiles.h"
 
 namespace fused_optim::cpu {
 
@@ -9,6 +9,7 @@ namespace fused_optim::cpu {
 using TileKernel = void (*)(const Job& job, const void* plan, int64_t tile);
 
 constexpr int64_t kTileElements = 32768;
+using Tiles = RowTiles<kTileElements>;
 
 struct Kernels {
   TileKernel (*find)(const Batch& batch);

@@ -67,7 +67,7 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   using Rule = SelectiveRule;
   const Job job = shared_job;
   const auto tensor_plan = *static_cast<const PlanFor<Rule, typename Format::Real>*>(shared_plan);
-  const RowTile tile = row_tile(job, uint32_t(index));
+  const RowTile tile = Tiles::at(job, uint32_t(index));
   const RowSelection selection(job);
   const float* row_steps = job.array<float>(kRowStep);
 

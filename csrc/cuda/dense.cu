@@ -4,13 +4,13 @@
 #include "warp_step.cuh"
 
 #ifndef T_RES8
-#define T_RES8 512
+#define T_RES8 1024
 #endif
 #ifndef T_RES
-#define T_RES 768
+#define T_RES 1024
 #endif
 #ifndef T_THREADS
-#define T_THREADS 256
+#define T_THREADS 128
 #endif
 
 namespace fused_optim::cuda {
@@ -21,8 +21,13 @@ constexpr int kThreads = T_THREADS;
 template <class Format>
 constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
 
+// Threads that a multiprocessor is to hold at once. Formats that need many registers get fewer.
 template <class Rule, class Format>
-__global__ void __launch_bounds__(kThreads, (Format::kBlockwise ? T_RES8 : T_RES) / kThreads)
+constexpr int kResident = Format::kBlockwise ? (Rule::kStates == 2 ? T_RES8 : 512)
+                          : Rule::kStates == 2 && sizeof(typename Format::Real) == 4 ? T_RES : 768;
+
+template <class Rule, class Format>
+__global__ void __launch_bounds__(kThreads, kResident<Rule, Format> / kThreads)
     dense_step(const Table table) {
   constexpr int kRun = WarpShape<Format>::kElements;
   const Task& task = table.find(blockIdx.x);

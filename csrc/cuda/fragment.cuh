@@ -63,9 +63,9 @@ struct Fragment {
   }
 
   // Widening waits for the data, so gradients are loaded after everything else.
-  template <bool Narrow, class Access>
+  template <class Access>
   __device__ __forceinline__ void load_grads(const Arrays<Rule, Format>& from, Access access) {
-    if constexpr (Narrow) {
+    if (from.narrow_grad) {
       const auto narrow = access.load(static_cast<const NarrowBits*>(from.grads));
       FO_UNROLL
       for (int i = 0; i < N; ++i) grads.at[i] = NarrowGrad::load(narrow.at[i]);
@@ -110,18 +110,5 @@ struct Fragment {
     access.store(static_cast<typename Storage::Bits*>(to), pack);
   }
 };
-
-template <class Rule, class Format, int N, int Count, class Access>
-__device__ __forceinline__ void load_all_grads(Fragment<Rule, Format, N> (&fragments)[Count],
-                                               const Arrays<Rule, Format>& from,
-                                               const Access (&accesses)[Count]) {
-  if (from.narrow_grad) {
-    FO_UNROLL
-    for (int u = 0; u < Count; ++u) fragments[u].template load_grads<true>(from, accesses[u]);
-  } else {
-    FO_UNROLL
-    for (int u = 0; u < Count; ++u) fragments[u].template load_grads<false>(from, accesses[u]);
-  }
-}
 
 }  // namespace fused_optim::cuda

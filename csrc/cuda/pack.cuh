@@ -1,4 +1,4 @@
-// A thread's elements of one array, and the two ways in which they move to and from memory.
+// A thread's elements of one array, and the ways in which they move to and from memory.
 #pragma once
 
 #include "core/update.h"
@@ -80,6 +80,37 @@ struct Interleaved {
     FO_UNROLL
     for (int i = 0; i < N; ++i) {
       if (i * Stride < remaining) own[i * Stride] = T(pack.at[i]);
+    }
+  }
+};
+
+// Those of N neighbours whose bit is set. The others are never stored. `Aligned` promises what
+// `Whole` needs.
+template <int N, bool Aligned>
+struct Chosen {
+  static constexpr int kStride = 1;
+  static constexpr bool kWhole = Aligned;
+  int64_t first;
+  uint32_t chosen;
+
+  template <class T>
+  __device__ __forceinline__ Pack<T, N> load(const T* array) const {
+    Pack<T, N> pack;
+    if constexpr (Aligned) {
+      pack = Whole<N>{first}.load(array);
+    } else {
+      FO_UNROLL
+      for (int i = 0; i < N; ++i) pack.at[i] = chosen >> i & 1 ? array[first + i] : T(0);
+    }
+    return pack;
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* array, const Pack<T, N>& pack) const {
+    if (Aligned && chosen == (1u << N) - 1) return Whole<N>{first}.store(array, pack);
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (chosen >> i & 1) array[first + i] = T(pack.at[i]);
     }
   }
 };

@@ -12,7 +12,8 @@ namespace fused_optim::ops {
   "Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] states, Tensor(d!)[] steps, "    \
   "int[] group_sizes, int[] group_settings, float[] lrs, float[] settings, int[] flags, " \
   "int[] seeds, Tensor[] number_tensors, int[] number_places, int[] noise_ids, "          \
-  "Tensor[] masks, Tensor? grad_scale, Tensor? found_inf, Tensor? grad_norm"
+  "Tensor[] masks, Tensor? grad_scale, Tensor? found_inf, Tensor? grad_norm, " \
+ "bool may_hold_inference_tensors=True"
 
 class Request {
   InterpreterLock lock_;  // first, so that it is released after the tensors
@@ -38,6 +39,8 @@ class Request {
   // For the row traversal: none, one for all parameters, or one for each.
   const std::vector<Handle> masks;
   const Handle grad_scale, found_inf, grad_norm;
+  // False from a caller that has looked; asking through the stable interface is slow.
+  const bool may_hold_inference_tensors;
 
   // Checks that the lists fit together, and reads the tensors that hold numbers.
   void validate(uint32_t allowed_flags);

@@ -68,7 +68,7 @@ void Step::run() {
 
 void Step::add_parameter(int64_t index, size_t group) {
   const Tensor& param = claim(request_.params[index].get(), {"params", index}, true);
-  param.expect_updatable();
+  if (request_.may_hold_inference_tensors) param.expect_updatable();
   const size_t row = request_.group_settings[group];
   Parameter p{index, param, work_on(param.device), uint32_t(request_.flags[row]), nullptr, {}};
   const RuleId rule = p.flags & kAmsgrad ? RuleId::kAmsgrad : rule_;

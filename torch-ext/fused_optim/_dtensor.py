@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -34,7 +35,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
-    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+    try:
+        return [tensor._local_tensor for tensor in tensors]
+    except AttributeError:
+        return list(map(local, tensors))
 
 
 def whole(tensor: Any) -> Tensor:
@@ -72,35 +76,42 @@ def expect_placed_alike(name: str, tensors: Sequence[Tensor], params: Sequence[T
             raise ValueError(f"{name}[{index}]: expected {describe(param)}, got {describe(tensor)}")
 
 
+def _layouts(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Each tensor's mesh and placements; None and () for a plain tensor."""
+    try:
+        specs = [tensor._spec for tensor in tensors]
+        return [spec.mesh for spec in specs], [spec.placements for spec in specs]
+    except AttributeError:
+        specs = list(map(spec_of, tensors))
+        return [s and s.mesh for s in specs], [s.placements if s else () for s in specs]
+
+
 def align_grads(params: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tensor]:
     """The gradients, redistributed where they are not placed like their parameters."""
-    wanted = [getattr(param, "_spec", None) for param in params]
-    given = [getattr(grad, "_spec", None) for grad in grads]
-    layouts = [spec and (spec.placements, spec.mesh) for spec in wanted]
-    _refuse_partial(params, layouts)
-    # Comparing tuples is quick where they hold the same objects, which is the usual case.
-    if layouts == [spec and (spec.placements, spec.mesh) for spec in given]:
+    meshes, placements = _layouts(params)
+    _refuse_partial(params, placements)
+    grad_meshes, grad_placements = _layouts(grads)
+    # Comparing lists is quick where they hold the same objects, which is the usual case.
+    if meshes != grad_meshes:
+        index = [a == b for a, b in zip(meshes, grad_meshes)].index(False)
+        raise ValueError(
+            f"grads[{index}]: expected {describe(params[index])}, got {describe(grads[index])}"
+        )
+    if placements == grad_placements:
         return grads
-
-    for index, (target, source) in enumerate(zip(wanted, given)):
-        if (target and target.mesh) != (source and source.mesh):
-            raise ValueError(
-                f"grads[{index}]: expected {describe(params[index])}, got {describe(grads[index])}"
-            )
     with torch.no_grad():
         return [
-            grad if placed_alike(grad, param) else grad.redistribute(placements=target.placements)
-            for param, grad, target in zip(params, grads, wanted)
+            grad if given == wanted else grad.redistribute(placements=wanted)
+            for grad, given, wanted in zip(grads, grad_placements, placements)
         ]
 
 
-def _refuse_partial(params: Sequence[Tensor], layouts: Sequence[Any]) -> None:
+def _refuse_partial(params: Sequence[Tensor], placements: Sequence[Any]) -> None:
     partial = _api().Partial
-    kinds = {type(placement) for layout in layouts if layout for placement in layout[0]}
-    if not any(issubclass(kind, partial) for kind in kinds):
+    if not any(issubclass(kind, partial) for kind in set(map(type, chain(*placements)))):
         return
-    for index, layout in enumerate(layouts):
-        if layout and any(isinstance(placement, partial) for placement in layout[0]):
+    for index, own in enumerate(placements):
+        if any(isinstance(placement, partial) for placement in own):
             raise ValueError(
                 f"params[{index}]: expected Shard or Replicate, got {describe(params[index])}"
             )

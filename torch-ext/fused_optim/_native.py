@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Operands(NamedTuple):
     steps: Sequence[Tensor]
     masks: Sequence[Tensor] = ()
     noise_ids: Sequence[int] = ()  # empty for the parameters' indices
+    has_dtensors: bool = False
 
 
 def expect_tensors(name: str, items: Iterable[object]) -> None:
@@ -69,7 +71,7 @@ def operands_from_lists(
         return operands
     for name, items in states.items():
         _dtensor.expect_placed_alike(name, items, params)
-    operands = operands._replace(steps=_dtensor.local_tensors(operands.steps))
+    operands = operands._replace(steps=_dtensor.local_tensors(operands.steps), has_dtensors=True)
     return operands._replace(grads=_dtensor.align_grads(params, grads))
 
 
@@ -120,6 +122,15 @@ def as_tensor(name: str, value: Number | None) -> Tensor | None:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
+def _lacks_a_version(params: Sequence[Tensor]) -> bool:
+    """The quickest test for an inference tensor."""
+    try:
+        sum(map(attrgetter("_version"), params))
+    except RuntimeError:
+        return True
+    return False
+
+
 def run_step(
     op: Any,
     operands: Operands,
@@ -134,7 +145,7 @@ def run_step(
     params = operands.params
     if not params:
         return
-    if _dtensor.has_dtensors({*map(type, params), *map(type, operands.masks)}):
+    if operands.has_dtensors:
         operands = _localize(operands, groups, by_rows)
     numbers, number_tensors, number_places = _split_numbers(groups)
     scale = as_tensor("grad_scale", grad_scale)
@@ -143,7 +154,7 @@ def run_step(
         None if isinstance(found_inf, int) and found_inf == 0 else as_tensor("found_inf", found_inf)
     )
 
-    def call(grads: Sequence[Tensor]) -> None:
+    def call(grads: Sequence[Tensor], may_hold_inference_tensors: bool = True) -> None:
         op(
             operands.params,
             grads,
@@ -160,16 +171,14 @@ def run_step(
             operands.noise_ids,
             operands.masks,
             scale,
-            skip,
-            grad_norm,
-        )
+            skip, grad_norm, may_hold_inference_tensors, )
 
     if torch.compiler.is_compiling():
         with torch.no_grad():
             return call(operands.grads)
 
     try:
-        call(operands.grads)
+        call(operands.grads, _lacks_a_version(operands.params))
     except RuntimeError:
         # Autograd can leave a complex gradient lazily conjugated, which torch refuses to pass on.
         if scale is not None or not any(grad.is_conj() or grad.is_neg() for grad in operands.grads):

@@ -156,7 +156,7 @@ class FusedOptimizer(Optimizer):
         self, everything: list[Tensor], operands: Operands, groups: Groups, distinct: list[Group]
     ) -> None:
         params = operands.params
-        distributed = _dtensor.has_dtensors(set(map(type, everything)))
+        distributed = _dtensor.has_dtensors({*map(type, everything), *map(type, operands.masks)})
         grads = _dtensor.align_grads(params, operands.grads) if distributed else operands.grads
         grad_scale = as_tensor("grad_scale", getattr(self, "grad_scale", None))
         # The norm comes first, so that a GPU works on it while the states are gathered.
@@ -172,9 +172,7 @@ class FusedOptimizer(Optimizer):
         entries = self._entries(params)
         created = {} if all(entries) else _create_entries(params, entries, _expand(layouts, groups))
         states, steps = _gather(params, entries, layouts, groups)
-        operands = Operands(
-            params, self._prepare_grads(grads), states, steps, operands.masks, operands.noise_ids
-        )
+        operands = Operands(params, self._prepare_grads(grads), states, steps, operands.masks, operands.noise_ids, distributed)
         found_inf = getattr(self, "found_inf", None)
         try:
             run_step(
