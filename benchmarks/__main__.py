@@ -74,7 +74,7 @@ def measure_cases(
         ours = Contender("ours", partial(checked_step, case), capturable=True)
         peers = [] if args.no_peers else list(peers_for(case, args.device))
         for contender in [ours, *peers[: 1 if args.quick else None]]:
-            row = {"section": case.section, "case": case.name, "optimizer": contender.name}
+            row: Row = {"section": case.section, "case": case.name, "optimizer": contender.name}
             row |= {"elements": case.elements, "tensors": len(case.shapes)}
             row |= measure(case, contender, args.device, rounds)
             if "ms" in row:
@@ -93,7 +93,8 @@ def measure_cases(
 def environment(device: str, bandwidth: float) -> dict[str, Any]:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     instructions = import_module(f"{optim.__name__}._ops").ops.cpu_instruction_set()
-    cpu = f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads, {instructions}"
+    model = models[0] if models else platform.machine()
+    cpu = f"{model}, {torch.get_num_threads()} threads, {instructions}"
     installed = {d.name: d.version for d in metadata.distributions()}
     names = ("kernels", "timm", "flashoptim", "torch-optimi", "gsplat")
     first_step = subprocess.check_output([sys.executable, "-c", _FIRST_STEP.format(device=device)])

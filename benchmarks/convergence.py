@@ -1,4 +1,4 @@
-"""Trains one GPT with every precision option, from several seeds, and compares validation losses."""
+"""Trains one GPT with every precision option, from several seeds, and compares the losses."""
 
 from __future__ import annotations
 
@@ -105,13 +105,9 @@ def report(curves: dict[str, list[list[float]]], steps: int, plot: Path) -> None
     for place, (name, own) in enumerate(curves.items()):
         finals = [curve[-1] for curve in own]
         mean, gaps = statistics.mean(finals), [100 * (a / b - 1) for a, b in zip(finals, baseline)]
-        spread, by_seed = (
-            (max(finals) - min(finals)) / mean,
-            ", ".join(f"{gap:+.2f}" for gap in gaps),
-        )
-        print(
-            f"| {name} | {mean:.4f} | {spread:.2%} | {mean / statistics.mean(baseline) - 1:+.2%} | {by_seed} |"
-        )
+        spread, mean_gap = (max(finals) - min(finals)) / mean, mean / statistics.mean(baseline) - 1
+        by_seed = ", ".join(f"{gap:+.2f}" for gap in gaps)
+        print(f"| {name} | {mean:.4f} | {spread:.2%} | {mean_gap:+.2%} | {by_seed} |")
         at = [steps * (part + 1) // VALIDATIONS for part in range(VALIDATIONS)]
         (line,) = left.plot(at, [statistics.mean(losses) for losses in zip(*own)], linewidth=1)
         right.scatter(gaps, [place] * len(gaps), color=line.get_color())
@@ -149,9 +145,8 @@ def main() -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     (args.output / "convergence.json").write_text(json.dumps(curves))
-    print(
-        f"{sum(p.numel() for p in runs[0].model.parameters()):,} parameters, {rows.numel():,} bytes of text"
-    )
+    size = sum(p.numel() for p in runs[0].model.parameters())
+    print(f"{size:,} parameters, {rows.numel():,} bytes of text")
     report(curves, args.steps, args.output / "convergence.png")
 
 

@@ -15,7 +15,7 @@ Step = Callable[[], object]
 
 
 class Rounds(NamedTuple):
-    count: int = 5
+    repeats: int = 5
     steps: int = 10
 
 
@@ -29,7 +29,7 @@ def wall_and_host_ms(step: Step, device: str, rounds: Rounds) -> tuple[float, fl
     for _ in range(max(rounds.steps // 3, 1)):
         step()
     walls, hosts = [], []
-    for _ in range(rounds.count):
+    for _ in range(rounds.repeats):
         synchronize(device)
         start = time.perf_counter()
         for _ in range(rounds.steps):
@@ -37,9 +37,8 @@ def wall_and_host_ms(step: Step, device: str, rounds: Rounds) -> tuple[float, fl
         hosts.append(time.perf_counter() - start)
         synchronize(device)
         walls.append(time.perf_counter() - start)
-    return statistics.median(walls) / rounds.steps * 1e3, statistics.median(
-        hosts
-    ) / rounds.steps * 1e3
+    to_ms = 1e3 / rounds.steps
+    return statistics.median(walls) * to_ms, statistics.median(hosts) * to_ms
 
 
 def replay_ms(step: Step, rounds: Rounds) -> float:
@@ -79,7 +78,7 @@ def extra_bytes(step: Step, device: str) -> int:
 
 
 def bandwidth(device: str, rounds: Rounds) -> float:
-    """Bytes per second, read and written: of a 4 GiB copy on a GPU, of a 1 GiB `add_` on the CPU."""
+    """Bytes read and written per second, by a 4 GiB copy on a GPU or a 1 GiB `add_` on the CPU."""
     size = min(4 * 2**30, free_bytes(device) // 4) if device == "cuda" else 2**30
     a, b = torch.ones(size // 4, device=device), torch.ones(size // 4, device=device)
     operation, passes = (a.copy_, 2) if device == "cuda" else (a.add_, 3)

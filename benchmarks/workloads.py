@@ -43,7 +43,7 @@ WORKLOADS: dict[str, list[Shape]] = {
     ],
     "gpt2": _gpt2(),
     "resnet50": _resnet50(),
-    "lora": [s for o, i in _llama_projections(4096, 1024, 14336) for s in ((8, i), (o, 8))] * 32,
+    "lora": [s for o, i in _llama_projections(4096, 1024, 14336) * 32 for s in ((8, i), (o, 8))],
     "tiny": [(1024,)] * 1000,
     "splats": [(SPLAT_ROWS, width) for width in (3, 3, 4, 1, 3, 45)],
 }

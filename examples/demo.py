@@ -144,9 +144,8 @@ def main() -> None:
             params, next_loss = task(text, args.device)
             run = train(name, params, next_loss, stepper(params), args.steps)
             last = statistics.mean(run.losses[-10:])
-            print(
-                f"{title:16}{name:20}{run.losses[0]:11.4f}{last:11.4f}{run.step_seconds * 1e3:8.3f} ms"
-            )
+            first, ms = run.losses[0], run.step_seconds * 1e3
+            print(f"{title:16}{name:20}{first:11.4f}{last:11.4f}{ms:8.3f} ms")
             axes.plot(run.losses, style, label=name)
         axes.set(title=title, xlabel="step", ylabel="loss")
         axes.legend()

@@ -1,4 +1,4 @@
-"""FSDP2 with clipping and a distributed checkpoint. Run it again, on any number of ranks, and it resumes.
+"""FSDP2 with clipping and a distributed checkpoint. A second run resumes, on any number of ranks.
 
 torchrun --standalone --nproc-per-node 2 -m examples.fsdp
 """

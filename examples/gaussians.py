@@ -1,4 +1,4 @@
-"""Fits an image with 2D Gaussians. Each step sees one crop, and steps the Gaussians that touch it."""
+"""Fits an image with 2D Gaussians. A step sees one crop, and moves the Gaussians in it."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def render(gaussians: Gaussians, corner: Tensor) -> tuple[Tensor, Tensor]:
 def rebuild(
     gaussians: Gaussians, optimizer: torch.optim.Optimizer, change: Callable[[Tensor, str], Tensor]
 ) -> None:
-    """Replaces every parameter and state by `change(tensor, name)`. There is nothing else to tell."""
+    """Replaces every parameter and state by `change(tensor, name)`."""
     for group in optimizer.param_groups:
         name, (old,) = group["name"], group["params"]
         new = gaussians[name] = change(old.detach(), name).requires_grad_()
@@ -52,7 +52,7 @@ def rebuild(
 
 
 def densify(gaussians: Gaussians, optimizer: torch.optim.Optimizer) -> None:
-    """Splits the third of the Gaussians that is pulled hardest, and drops those too faint to see."""
+    """Splits the third of the Gaussians that is pulled hardest, and drops the faintest."""
     pull = optimizer.state[gaussians["means"]]["exp_avg_sq"].sum(1)
     split = pull > pull.quantile(2 / 3)
     kept = ~split & (gaussians["colors"].abs().amax(1) > 0.004)

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import io
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -138,3 +139,12 @@ def torchrun(ranks, module, *arguments, **options):
         OMP_NUM_THREADS="1",
         **options,
     )
+
+
+def copy_project(folder):
+    """What a checkout needs to build, publish and install."""
+    for name in ("csrc", "tools", "torch-ext"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("build.toml", "pyproject.toml", "CARD.md", "README.md", "LICENSE"):
+        shutil.copy2(ROOT / name, folder)
+    return folder

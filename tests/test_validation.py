@@ -264,9 +264,11 @@ def test_bad_arguments_of_grad_norm(device):
 RAW_FAULTS = [
     {"group_sizes": [2]}, {"group_sizes": [4]}, {"group_sizes": [-1]}, {"group_settings": [1]},
     {"group_settings": [-1]}, {"lrs": []}, {"lrs": [-1.0]}, {"settings": [0.5] * 9}, {"seeds": []},
-    {"flags": [1 << 20]}, {"flags": [1 << 2]}, {"flags": [1 << 4]}, {"flags": [1 << 8]}, {"noise_ids": [0]},
+    {"flags": [1 << 20]}, {"flags": [1 << 2]}, {"flags": [1 << 4]}, {"flags": [1 << 8]},
+    {"noise_ids": [0]},
     {"number_places": [0]}, {"number_tensors": [torch.ones(())], "number_places": [11]},
-    {"masks": [torch.ones(4)]}, {"states": []}, {"steps": []}, {"grads": []}, {"grad_scale": torch.ones(0)},
+    {"masks": [torch.ones(4)]}, {"states": []}, {"steps": []}, {"grads": []},
+    {"grad_scale": torch.ones(0)},
 ]  # fmt: skip
 
 
@@ -275,7 +277,8 @@ def raw_arguments(lists):
         "params": lists["params"], "grads": lists["grads"], "steps": lists["state_steps"],
         "states": [s for pair in zip(lists["exp_avgs"], lists["exp_avg_sqs"]) for s in pair],
         "group_sizes": [3], "group_settings": [0], "lrs": [0.1], "flags": [0], "seeds": [0],
-        "settings": [0.9, 0.99, 0, 1e-8, 0, 0, 1, 1, 1, 1], "number_tensors": [], "number_places": [],
+        "settings": [0.9, 0.99, 0, 1e-8, 0, 0, 1, 1, 1, 1],
+        "number_tensors": [], "number_places": [],
         "noise_ids": [], "masks": [], "grad_scale": None, "found_inf": None, "grad_norm": None,
     }  # fmt: skip
 

@@ -34,6 +34,8 @@ def _create() -> None:
     origin, stamp = repr((sys.prefix, sys.version, inherited)), VENV / "origin"
     if stamp.exists() and stamp.read_text() == origin:
         return
+    if not stamp.exists() and (VENV / "bin/pip").exists():
+        return  # made by hand, so not ours to replace
     shutil.rmtree(VENV, ignore_errors=True)
     # Debian's Python cannot put pip in an environment unless python3-venv is installed.
     inherits_pip = has_torch and importlib.util.find_spec("pip") is not None
@@ -54,7 +56,9 @@ def _pip_install(*arguments: str | Path) -> None:
 
 def _install(name: str) -> None:
     requirements = ROOT / "requirements" / f"{name}.txt"
-    stamp = VENV / f"{name}-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}.installed"
+    # One set may include another, so a change to any of them counts.
+    contents = b"".join(path.read_bytes() for path in sorted(requirements.parent.glob("*.txt")))
+    stamp = VENV / f"{name}-{hashlib.sha256(contents).hexdigest()[:12]}.installed"
     if stamp.exists():
         return
     print(f"Installing {requirements.relative_to(ROOT)} in {VENV.name}", flush=True)

@@ -24,7 +24,7 @@ _REGISTRATION_H = """#pragma once
 
 
 def library_id(config: Config, target: Target) -> str:
-    """Names the module and the op namespace. It changes with everything that goes into a variant."""
+    """Names the module and the op namespace. It changes with all that goes into a variant."""
     digest = hashlib.sha256()
     sources = [config.root / source.path for source in config.sources(target.backend)]
     for path in [config.root / "build.toml", *sources, *config.python_files()]:
@@ -32,7 +32,8 @@ def library_id(config: Config, target: Target) -> str:
     tools = [output_of(target.cxx, "-dumpfullversion", "-dumpversion")]
     tools += [target.nvcc.version] if target.nvcc else []
     digest.update(repr((tools, target.platform, target.capabilities, target.flags)).encode())
-    return f"_{config.module}_{target.backend}_{'' if target.portable else 'local_'}{digest.hexdigest()[:10]}"
+    kind = target.backend if target.portable else f"{target.backend}_local"
+    return f"_{config.module}_{kind}_{digest.hexdigest()[:10]}"
 
 
 def _compile_command(config: Config, target: Target, source: Source, work: Path) -> list[str]:
@@ -77,14 +78,14 @@ def build_library(config: Config, target: Target, name: str, work: Path) -> Path
     work = Path(os.path.relpath(work, config.root))
     lines = [
         f"builddir = {work}",
-        "rule compile\n  command = $cmd -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  description = $in",
+        "rule compile\n  command = $cmd -MD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d\n  description = $in",
         "rule link\n  command = $cmd -o $out\n  description = $out",
     ]
 
     def add(output: Path, rule: str, inputs: list[str], command: list[str]) -> None:
-        lines.append(
-            f"build {output}: {rule} {' '.join(inputs)}\n  cmd = {shlex.join(command).replace('$', '$$')}"
-        )
+        lines.append(f"build {output}: {rule} {' '.join(inputs)}")
+        lines.append(f"  cmd = {shlex.join(command).replace('$', '$$')}")
 
     objects = []
     for source in config.sources(target.backend):
@@ -100,20 +101,8 @@ def build_library(config: Config, target: Target, name: str, work: Path) -> Path
     # variant links against a CPU-only torch.
     stubs = [work / f"libtorch_{backend}.so" for backend in sorted({"cpu", target.backend})]
     for stub in stubs:
-        add(
-            stub,
-            "link",
-            [],
-            [
-                target.cxx,
-                "-shared",
-                "-nostdlib",
-                f"-Wl,-soname,{stub.name}",
-                "-x",
-                "c++",
-                os.devnull,
-            ],
-        )
+        empty = ["-nostdlib", "-x", "c++", os.devnull]
+        add(stub, "link", [], [target.cxx, "-shared", f"-Wl,-soname,{stub.name}", *empty])
     runtime = [str(target.nvcc.static_runtime), "-ldl", "-lrt", "-lpthread"] if target.nvcc else []
     library = work / "library.so"
     inputs = [*objects, *map(str, stubs)]

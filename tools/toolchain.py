@@ -49,7 +49,7 @@ class Nvcc:
     @staticmethod
     def find(torch: Torch) -> Nvcc | None:
         """From $NVCC, $CUDA_HOME, the PATH, /usr/local/cuda or NVIDIA's wheels."""
-        candidates = [
+        candidates: list[str | Path | None] = [
             os.environ.get("NVCC"),
             Path(os.environ.get("CUDA_HOME", "/nonexistent"), "bin/nvcc"),
             "nvcc",

@@ -109,8 +109,7 @@ void step_with(Batch& batch, const std::vector<Settings>& settings, const Contro
   for (size_t i = 0; i < jobs.size(); ++i) {
     Job& job = jobs[i];
     make_plan(job, settings[job.settings], controls, plans[i]);
-    const int64_t tiles = batch.by_rows ? Tiles::cut(job)
-                                        : ceil_div(job.size, kTileElements);
+    const int64_t tiles = batch.by_rows ? Tiles::cut(job) : ceil_div(job.size, kTileElements);
     queue.add(plans[i].skipped ? 0 : tiles, batch.by_rows ? job.candidates * job.width : job.size);
     selects_rows |= job.derives_mask || job.arrays[kRowStep];
   }

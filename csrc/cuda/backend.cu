@@ -51,8 +51,7 @@ int64_t step_workspace_bytes(size_t jobs) {
 
 Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
            Queue queue) {
-  const int64_t tile_elements =
-      dense_tile_elements(batch);
+  const int64_t tile_elements = dense_tile_elements(batch);
   auto* index = static_cast<TaskIndex*>(queue.workspace);
   // Launches share the workspace; the stream keeps them in order.
   Table table{index, reinterpret_cast<Task*>(index + 1), 0};
@@ -62,8 +61,7 @@ Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& 
     for (table.count = 0; table.count < kMaxTasks && first + table.count < batch.jobs.size();
          ++table.count) {
       Job& job = batch.jobs[first + table.count];
-      const int64_t more = batch.by_rows ? count_row_tiles(job)
-                                         : ceil_div(job.size, tile_elements);
+      const int64_t more = batch.by_rows ? count_row_tiles(job) : ceil_div(job.size, tile_elements);
       job.first_tile = uint32_t(tiles);
       tiles += more;
     }

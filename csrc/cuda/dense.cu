@@ -24,7 +24,8 @@ constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
 // Threads that a multiprocessor is to hold at once. Formats that need many registers get fewer.
 template <class Rule, class Format>
 constexpr int kResident = Format::kBlockwise ? (Rule::kStates == 2 ? T_RES8 : 512)
-                          : Rule::kStates == 2 && sizeof(typename Format::Real) == 4 ? T_RES : 768;
+                          : Rule::kStates == 2 && sizeof(typename Format::Real) == 4 ? T_RES
+                                                                                     : 768;
 
 template <class Rule, class Format>
 __global__ void __launch_bounds__(kThreads, kResident<Rule, Format> / kThreads)

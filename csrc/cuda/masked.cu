@@ -49,9 +49,8 @@ __device__ __forceinline__ void step_pack(const Arrays<SelectiveRule, Format>& a
 }
 
 template <class Format>
-__global__ void __launch_bounds__(kRowThreads,
-                                  (WarpShape<Format>::kWidest == 4 ? T_ROW_RES : 768) / kRowThreads)
-    masked_step(const Table table) {
+__global__ void __launch_bounds__(kRowThreads, (WarpShape<Format>::kWidest == 4 ? T_ROW_RES : 768) /
+                                                   kRowThreads) masked_step(const Table table) {
   constexpr int kPack = WarpShape<Format>::kPack, kPacksPerWord = 32 / kPack;
   constexpr uint32_t kPackBits = (1u << kPack) - 1;
   __shared__ uint32_t visible[kRowTileElements / 32];

@@ -47,7 +47,8 @@ Request::Request(Arguments arguments)
       masks(arguments.tensors()),
       grad_scale(arguments.optional_tensor()),
       found_inf(arguments.optional_tensor()),
-      grad_norm(arguments.optional_tensor()), may_hold_inference_tensors(arguments.value<bool>()) {}
+      grad_norm(arguments.optional_tensor()),
+      may_hold_inference_tensors(arguments.value<bool>()) {}
 
 void Request::validate(uint32_t allowed_flags) {
   expect_length("grads", grads.size(), params.size());

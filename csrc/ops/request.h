@@ -12,8 +12,8 @@ namespace fused_optim::ops {
   "Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] states, Tensor(d!)[] steps, "    \
   "int[] group_sizes, int[] group_settings, float[] lrs, float[] settings, int[] flags, " \
   "int[] seeds, Tensor[] number_tensors, int[] number_places, int[] noise_ids, "          \
-  "Tensor[] masks, Tensor? grad_scale, Tensor? found_inf, Tensor? grad_norm, " \
- "bool may_hold_inference_tensors=True"
+  "Tensor[] masks, Tensor? grad_scale, Tensor? found_inf, Tensor? grad_norm, "            \
+  "bool may_hold_inference_tensors=True"
 
 class Request {
   InterpreterLock lock_;  // first, so that it is released after the tensors

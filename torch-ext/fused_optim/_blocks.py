@@ -24,9 +24,7 @@ def _block_count(elements: int) -> int:
     return -(-elements // BLOCK_SIZE)
 
 
-def create(
-    param: Tensor, keys: Sequence[str], order: Sequence[int] | None = None
-) -> dict[str, Any]:
+def create(param: Tensor, keys: Sequence[str], order: list[int] | None = None) -> dict[str, Any]:
     """Zero states whose blocks run through the dimensions in `order`, by default the parameter's.
 
     Strides and sharding do not survive every way of saving, so the state records both.
@@ -77,7 +75,7 @@ def _empties(count: int, length: int, dtype: torch.dtype) -> list[Tensor]:
     return [torch.empty(length, dtype=dtype, device="cpu") for _ in range(count)]
 
 
-def pack(values: dict[str, Tensor], entry: dict[str, Any], order: Sequence[int]) -> None:
+def pack(values: dict[str, Tensor], entry: dict[str, Any], order: list[int]) -> None:
     """Rounds local `values` into the codes and scales of `entry`."""
     flat = [
         value.permute(order).to("cpu", torch.float32, copy=True).contiguous()
@@ -91,12 +89,12 @@ def pack(values: dict[str, Tensor], entry: dict[str, Any], order: Sequence[int])
         _dtensor.local(entry[scale_key(key)])[: len(own_scales)].copy_(own_scales)
 
 
-def unpack(entry: dict[str, Any], keys: Sequence[str], order: Sequence[int]) -> dict[str, Tensor]:
+def unpack(entry: dict[str, Any], keys: Sequence[str], order: list[int]) -> dict[str, Tensor]:
     """The local float32 values of `entry`, on the CPU."""
     codes = [_dtensor.local(entry[key]).permute(order).cpu().contiguous() for key in keys]
     blocks = _block_count(codes[0].numel())
     scales = [_dtensor.local(entry[scale_key(key)])[:blocks].cpu() for key in keys]
     values = _empties(len(keys), codes[0].numel(), torch.float32)
     _convert(keys, values, codes, scales, packs=False)
-    inverse = [list(order).index(d) for d in range(len(order))]
+    inverse = [order.index(d) for d in range(len(order))]
     return {key: value.view(codes[0].shape).permute(inverse) for key, value in zip(keys, values)}

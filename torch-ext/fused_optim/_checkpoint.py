@@ -50,8 +50,9 @@ def read_group(saved: Group, current: Group, required: tuple[str, ...]) -> Group
         )
     if len(saved["params"]) != len(current["params"]):
         raise ValueError(
-            "loaded state dict contains a parameter group that doesn't match the size of optimizer's "
-            f"group: expected {len(current['params'])} parameters, got {len(saved['params'])}"
+            "loaded state dict contains a parameter group that doesn't match the size of "
+            f"optimizer's group: expected {len(current['params'])} parameters, "
+            f"got {len(saved['params'])}"
         )
     group = deepcopy({key: value for key, value in saved.items() if key != "params"})
     if isinstance(group.get("state_dtype"), str):
@@ -107,7 +108,7 @@ def _check_keys(saved: Entry, layout: Layout, versioned: bool) -> None:
 def read_entry(
     saved: Entry, param: Tensor, layout: Layout, saved_group: Group, unchanged: bool
 ) -> Entry:
-    """New tensors with the saved values. `unchanged` says that the precision options are the same."""
+    """New tensors with the saved values. `unchanged`: the precision options are the same."""
     _check_keys(saved, layout, "format_version" in saved_group)
     entry = layout.create(param)
     entry["step"].fill_(_read_step(saved["step"]))

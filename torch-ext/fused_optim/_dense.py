@@ -73,10 +73,10 @@ class DenseOptimizer(FusedOptimizer):
                 f"param: expected float32, or bfloat16 with master_weights=True, got {param.dtype}"
             )
         if value.shape != param.shape or not _dtensor.placed_alike(value, param):
-            expected = f"{_dtensor.describe(param)} of shape {list(param.shape)}"
-            raise ValueError(
-                f"value: expected {expected}, got {_dtensor.describe(value)} of shape {list(value.shape)}"
+            expected, got = (
+                f"{_dtensor.describe(t)} of shape {list(t.shape)}" for t in (param, value)
             )
+            raise ValueError(f"value: expected {expected}, got {got}")
         weight = _dtensor.local(value).to(torch.float32)
         if layout.has_residual(param):
             entry = self.state.get(param) or layout.create(param)

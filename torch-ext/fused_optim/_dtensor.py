@@ -164,7 +164,7 @@ def like(param: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Te
 
 
 def per_shard(param: Tensor, values: Tensor) -> Tensor:
-    """A vector that each shard of `param` has for itself, all of one length, joined as a DTensor."""
+    """Joins vectors of one length, one from each shard of `param`, as a DTensor."""
     spec = spec_of(param)
     if spec is None:
         return values

@@ -21,7 +21,8 @@ def precision_flags(group: Mapping[str, Any]) -> int:
         raise ValueError(f"rounding: expected 'nearest' or 'stochastic', got {rounding!r}")
     if dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
         raise ValueError(
-            f"state_dtype: expected None, torch.float32, torch.bfloat16 or torch.int8, got {dtype!r}"
+            "state_dtype: expected None, torch.float32, torch.bfloat16 or torch.int8, "
+            f"got {dtype!r}"
         )
     return (
         flag(STOCHASTIC, rounding == "stochastic")

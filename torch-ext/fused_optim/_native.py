@@ -171,7 +171,10 @@ def run_step(
             operands.noise_ids,
             operands.masks,
             scale,
-            skip, grad_norm, may_hold_inference_tensors, )
+            skip,
+            grad_norm,
+            may_hold_inference_tensors,
+        )
 
     if torch.compiler.is_compiling():
         with torch.no_grad():

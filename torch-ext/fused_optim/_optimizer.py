@@ -172,7 +172,15 @@ class FusedOptimizer(Optimizer):
         entries = self._entries(params)
         created = {} if all(entries) else _create_entries(params, entries, _expand(layouts, groups))
         states, steps = _gather(params, entries, layouts, groups)
-        operands = Operands(params, self._prepare_grads(grads), states, steps, operands.masks, operands.noise_ids, distributed)
+        operands = Operands(
+            params,
+            self._prepare_grads(grads),
+            states,
+            steps,
+            operands.masks,
+            operands.noise_ids,
+            distributed,
+        )
         found_inf = getattr(self, "found_inf", None)
         try:
             run_step(
@@ -344,9 +352,9 @@ def _gather(
         for index, (param, entry, layout) in enumerate(
             zip(params, entries, _expand(layouts, groups))
         ):
-            keys = ["step", *layout.keys(layout.has_residual(param))]
-            if not set(keys) <= set(entry):
+            wanted = ["step", *layout.keys(layout.has_residual(param))]
+            if not set(wanted) <= set(entry):
                 raise ValueError(
-                    f"params[{index}]: expected the state {keys}, got {list(entry)}"
+                    f"params[{index}]: expected the state {wanted}, got {list(entry)}"
                 ) from None
         raise

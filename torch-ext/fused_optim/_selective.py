@@ -136,7 +136,7 @@ class SelectiveAdam(FusedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def step(
+    def step(  # type: ignore[override]
         self, visibility_mask: Tensor | Closure | None = None, closure: Closure | None = None
     ) -> Any:
         """Steps the rows where the mask is nonzero; without one, those with a nonzero gradient.

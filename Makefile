@@ -1,0 +1,80 @@
+# Each target sets up .venv, which uses the active Python's torch if it has one.
+# ARGS goes to the target's program: make demo ARGS="--text book.txt"
+PYTHON ?= python3
+NEEDS = $(PYTHON) tools/environment.py
+RUN = .venv/bin/python -m
+PYTEST = $(RUN) pytest -n auto --maxprocesses 8
+QUICK = not (slow or large or packaging)
+export LOCAL_KERNELS = org/fused-optim=$(CURDIR)
+
+.PHONY: build demo test test-large lint format bench convergence sanitize sanitize-cuda \
+	dist matrix publish clean
+
+build:
+	@$(NEEDS)
+	@$(RUN) tools.build
+
+demo: build
+	@$(NEEDS) examples references-no-deps
+	$(RUN) examples.demo $(ARGS)
+
+test: build
+	@$(NEEDS) test callers release references-no-deps
+	$(PYTEST) -m "not large" $(ARGS)
+
+test-large: build
+	@$(NEEDS) test release references-no-deps
+	$(RUN) pytest -m large $(ARGS)
+
+NATIVE = $(shell find csrc torch-ext -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+lint:
+	@$(NEEDS) lint examples release
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format:
+	@$(NEEDS) lint
+	$(RUN) ruff format
+	@.venv/bin/clang-format -i $(NATIVE)
+
+bench: build
+	@$(NEEDS) examples references-no-deps peers-no-deps
+	$(RUN) benchmarks $(ARGS)
+
+convergence: build
+	@$(NEEDS) examples
+	$(RUN) benchmarks.convergence $(ARGS)
+
+# Python is not built with ASan, so its runtime is preloaded, and Python's own leaks are ignored.
+sanitize:
+	@$(NEEDS) test release references-no-deps
+	$(RUN) tools.build --sanitize --output .cache/sanitized
+	LOCAL_KERNELS=org/fused-optim=.cache/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(PYTEST) --capture=sys -m "$(QUICK) and not cuda" $(ARGS)
+
+sanitize-cuda: build
+	@$(NEEDS) test references-no-deps
+	for tool in memcheck racecheck initcheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 FUSED_OPTIM_EXAMPLES=150 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+		$(RUN) pytest -m cuda tests/test_properties.py $(ARGS) || exit; \
+	done
+
+dist:
+	@$(NEEDS) release
+	$(RUN) tools.dist $(ARGS)
+
+matrix: dist
+	$(RUN) tools.matrix $(ARGS)
+
+publish:
+	$(if $(REPO),,$(error name the repository: make publish REPO=your-org/fused-optim))
+	@$(NEEDS) release
+	$(RUN) tools.publish $(REPO) $(ARGS)
+
+clean:
+	rm -rf .cache build/torch* out

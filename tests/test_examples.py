@@ -1,0 +1,63 @@
+"""The code in the docs and the examples runs, and learns."""
+
+import re
+
+import pytest
+from support import ROOT, run_python, torchrun
+
+PAGES = [
+    path
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python\n" in path.read_text()
+]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    """A page's blocks run in order as one script. Fragments that cannot are marked `py`."""
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    assert names["optimizer"].state, "the page took no step"
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "build/README.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.slow
+def test_the_demo_follows_torch(device, tmp_path):
+    plot = tmp_path / "demo.png"
+    output = run_python("-m", "examples.demo", "--steps", 30, "--device", device, "--plot", plot)
+    losses = [list(map(float, row)) for row in re.findall(r"(\S+) +(\S+) +\S+ ms", output.stdout)]
+    assert len(losses) == 6 and plot.exists()
+    for ours, theirs in zip(losses[::2], losses[1::2]):
+        assert ours[1] < ours[0] and ours == pytest.approx(theirs, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_gaussians_fit_an_image(tmp_path):
+    picture = tmp_path / "fitted.png"
+    output = run_python("-m", "examples.gaussians", "--steps", 500, "--output", picture).stdout
+    count, psnr = re.search(r"(\d+) Gaussians, PSNR (\S+)", output).groups()
+    assert int(count) > 400 and float(psnr) > 18 and picture.exists()
+
+
+@pytest.mark.slow
+def test_the_fsdp_example_resumes_on_fewer_ranks(tmp_path):
+    arguments = ["examples.fsdp", "--steps", 10, "--checkpoint", tmp_path]
+    first, second = (
+        torchrun(ranks, *arguments, CUDA_VISIBLE_DEVICES="").stdout for ranks in (2, 1)
+    )
+    before, after = (
+        re.search(r"step 10: loss (\S+),", first),
+        re.search(r"step 20: loss (\S+),", second),
+    )
+    assert float(after[1]) < float(before[1])

@@ -1,0 +1,27 @@
+"""What a released library must satisfy."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from kernel_abi_check import ObjectFile
+
+from .toolchain import output_of
+
+MANYLINUX, PYTHON_ABI, MAX_BYTES = "manylinux_2_28", "3.9", 15_000_000
+
+
+def problems_of(unstripped: Path, stripped: Path, readelf: str = "readelf") -> list[str]:
+    problems = []
+    # kernel-abi-check reads the symbol table, so it passes any stripped file.
+    if ".symtab" not in output_of(readelf, "--sections", unstripped):
+        problems.append("is stripped, so its symbols cannot be checked")
+    symbols = ObjectFile(unstripped)
+    problems += [f"breaks {MANYLINUX}: {found!r}" for found in symbols.check_manylinux(MANYLINUX)]
+    problems += [f"breaks abi3: {found!r}" for found in symbols.check_python_abi(PYTHON_ABI)]
+    if re.search(r"\((RPATH|RUNPATH)\)", output_of(readelf, "--dynamic", stripped)):
+        problems.append("has an RPATH")
+    if stripped.stat().st_size > MAX_BYTES:
+        problems.append(f"has {stripped.stat().st_size} bytes, more than {MAX_BYTES}")
+    return problems

@@ -1,0 +1,60 @@
+"""The pinned compilers and torch headers of release builds, fetched on first use."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+TRIPLE = "x86_64-conda-linux-gnu"
+
+_TORCH = "2.10.0"
+_HOST = ("gxx_impl_linux-64=13.4.0", "binutils_impl_linux-64=2.46.1", "sysroot_linux-64=2.28")
+_CUDA = {
+    None: (),
+    "12.6": ("cuda-nvcc-impl=12.6.85", "cuda-cudart-static=12.6.77"),
+    "13.0": ("cuda-nvcc-impl=13.0.88", "cuda-cudart-static=13.0.96"),
+}
+
+
+def conda_environment(prefix: Path, *packages: str) -> Path:
+    stamp = prefix / "packages.txt"
+    if stamp.exists() and stamp.read_text() == repr(packages):
+        return prefix
+    micromamba = os.environ.get("MAMBA_EXE") or shutil.which("micromamba")
+    if not micromamba:
+        sys.exit("found no micromamba, which installs the pinned tools from conda-forge")
+    shutil.rmtree(prefix, ignore_errors=True)
+    # Copies, because a toolchain's files are edited below and links would share the edit.
+    options = ["--quiet", "--yes", "--always-copy", "--override-channels", "--channel=conda-forge"]
+    subprocess.run([micromamba, "create", *options, "--prefix", prefix, *packages], check=True)
+    stamp.write_text(repr(packages))
+    return prefix
+
+
+def toolchain(folder: Path, cuda: str | None) -> Path:
+    """Returns the directory of its programs."""
+    prefix = conda_environment(folder / f"toolchain-{cuda or 'cpu'}", *_HOST, *_CUDA[cuda])
+    # conda's gcc gives all that it links an RPATH into its own prefix.
+    (specs,) = prefix.glob(f"lib/gcc/{TRIPLE}/*/specs")
+    specs.write_text(re.sub(r"-rpath [^\s}]+", "", specs.read_text()))
+    return prefix / "bin"
+
+
+def torch_headers(folder: Path) -> Path:
+    unpacked = folder / f"torch-{_TORCH}"
+    if not unpacked.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            wheel_for = ["--python-version=3.12", "--platform=manylinux_2_28_x86_64"]
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", *wheel_for]
+            subprocess.run([*download, "--dest", temporary, f"torch=={_TORCH}"], check=True)
+            with zipfile.ZipFile(next(Path(temporary).glob("*.whl"))) as wheel:
+                headers = [name for name in wheel.namelist() if name.startswith("torch/include/")]
+                wheel.extractall(temporary, headers)
+            Path(temporary, "torch").rename(unpacked)
+    return unpacked / "include"

@@ -1,0 +1,43 @@
+"""hatchling's hook: a wheel holds the variant that `make build` would make, as `fused_optim`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+# hatchling runs this file by its path.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from tools.build import build_variant, local_target
+from tools.config import Config
+from tools.toolchain import Torch
+from tools.variant import variant_files
+
+
+def _find_torch() -> Torch | None:
+    """The torch of the environment that is installed into, which pip hides with these variables."""
+    hiding = ("PYTHONPATH", "PYTHONNOUSERSITE")
+    return Torch.find({k: v for k, v in os.environ.items() if k not in hiding}) or Torch.find()
+
+
+class VariantHook(BuildHookInterface):  # type: ignore[type-arg]
+    def dependencies(self) -> list[str]:
+        return [] if _find_torch() else ["torch>=2.10"]
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":
+            sys.exit("fused-optim has no editable install; use `make build` and LOCAL_KERNELS")
+        config, torch = Config(), _find_torch() or sys.exit("the build needs torch 2.10 or newer")
+        cache = config.root / ".cache"
+        target = local_target(config, torch)
+        variant = build_variant(config, target, cache / "wheel", cache / "objects")
+        for path in variant_files(variant):
+            build_data["force_include"][str(path)] = f"{config.module}/{path.relative_to(variant)}"
+        # torch loads the library by its path, so it depends on no version of Python.
+        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data.update(pure_python=False, tag=f"py3-none-{platform}")
