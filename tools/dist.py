@@ -56,7 +56,8 @@ def _build(config: Config, cudas: tuple[str | None, ...], build: Path) -> None:
         str(programs / f"{pinned.TRIPLE}-{name}") for name in ("g++", "strip", "readelf")
     )
     target = Target(pinned.torch_headers(STAGE), "x86_64", cxx, cudas[0], portable=True)
-    target = replace(target, link_flags=("-static-libstdc++", "-static-libgcc"))
+    # libgcc stays shared: a second unwinder aborts when torch throws through our frames.
+    target = replace(target, link_flags=("-static-libstdc++",))
     if cudas[0]:
         nvcc = Nvcc(programs / "nvcc")
         target = replace(target, nvcc=nvcc, capabilities=nvcc.supported(config.capabilities))

@@ -109,7 +109,7 @@ def _split_numbers(groups: Groups) -> tuple[list[Any], list[Tensor], list[int]]:
                 raise TypeError(
                     f"{names[place]}: expected a number or a tensor, got {type(number).__name__}"
                 )
-    return numbers, _dtensor.local_tensors(tensors), places
+    return numbers, [_dtensor.local(tensor) for tensor in tensors], places
 
 
 def as_tensor(name: str, value: Number | None) -> Tensor | None:
