@@ -133,6 +133,7 @@ def main() -> None:
         [held_out, len(rows) - held_out]
     )
 
+    args.output.mkdir(parents=True, exist_ok=True)
     curves: dict[str, list[list[float]]] = {}
     for name in tqdm(OPTIONS):
         runs = [Run(name, seed, training, args) for seed in range(args.seeds)]
@@ -142,9 +143,8 @@ def main() -> None:
                 run.step()
             for curve, run in zip(curves[name], runs):
                 curve.append(run.validate(validation))
+        (args.output / "convergence.json").write_text(json.dumps(curves))
 
-    args.output.mkdir(parents=True, exist_ok=True)
-    (args.output / "convergence.json").write_text(json.dumps(curves))
     size = sum(p.numel() for p in runs[0].model.parameters())
     print(f"{size:,} parameters, {rows.numel():,} bytes of text")
     report(curves, args.steps, args.output / "convergence.png")
