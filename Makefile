@@ -59,9 +59,8 @@ sanitize:
 sanitize-cuda: build
 	@$(NEEDS) test references-no-deps
 	for tool in memcheck racecheck initcheck synccheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 FUSED_OPTIM_EXAMPLES=150 \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(RUN) pytest -m cuda tests/test_properties.py $(ARGS) || exit; \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		$(RUN) pytest tests/test_every_kernel.py $(ARGS) || exit; \
 	done
 
 dist:

@@ -31,7 +31,11 @@ def library_id(config: Config, target: Target) -> str:
         digest.update(path.read_bytes())
     tools = [output_of(target.cxx, "-dumpfullversion", "-dumpversion")]
     tools += [target.nvcc.version] if target.nvcc else []
-    digest.update(repr((tools, target.platform, target.capabilities, target.flags, target.link_flags)).encode())
+    digest.update(
+        repr(
+            (tools, target.platform, target.capabilities, target.flags, target.link_flags)
+        ).encode()
+    )
     kind = target.backend if target.portable else f"{target.backend}_local"
     return f"_{config.module}_{kind}_{digest.hexdigest()[:10]}"
 
