@@ -40,13 +40,19 @@ _COMPILER_VARIABLES = (
 def _stage_sources(config: Config) -> Config:
     """Copies what has changed, so that the build stays incremental."""
     root = STAGE / "source"
-    sources = {config.root / s.path for backend in ("cpu", "cuda") for s in config.sources(backend)}
-    shutil.rmtree(root / config.package.relative_to(config.root), ignore_errors=True)
-    for source in [config.root / "build.toml", *sources, *config.python_files()]:
-        copy = root / source.relative_to(config.root)
-        if not copy.exists() or copy.read_bytes() != source.read_bytes():
+    native = {
+        Path(source.path) for backend in ("cpu", "cuda") for source in config.sources(backend)
+    }
+    python = {path.relative_to(config.root) for path in config.python_files()}
+    wanted = {Path("build.toml"), *native, *python}
+    for copy in [*root.glob("csrc/**/*"), *root.glob("torch-ext/**/*")]:
+        if copy.is_file() and copy.relative_to(root) not in wanted:
+            copy.unlink()
+    for path in wanted:
+        copy, content = root / path, (config.root / path).read_bytes()
+        if not copy.exists() or copy.read_bytes() != content:
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
+            copy.write_bytes(content)
     return Config(root)
 
 

@@ -97,8 +97,8 @@ struct Job {
   // For the row traversal only.
   int64_t width;
   int64_t candidates;  // rows, or the entries of a sparse gradient
-  int32_t tile_rows;
-  bool derives_mask;  // the mask starts at zero, and a nonzero gradient sets it
+  int32_t tile_rows;   // on the CPU
+  bool derives_mask;   // the mask starts at zero, and a nonzero gradient sets it
   uint8_t grad_bytes;
   uint8_t unused[2];
 

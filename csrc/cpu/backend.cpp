@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "core/plan.h"
-#include "core/row_tiles.h"
 #include "core/rules.h"
 #include "kernels.h"
 
@@ -81,7 +80,7 @@ class TileQueue {
 // Derives the mask from the gradient and advances the rows' counters, as far as the job asks for
 // it. The first slice of a row does so for the whole row.
 void select_rows(const Job& job, int64_t index) {
-  const RowTile tile = Tiles::at(job, uint32_t(index));
+  const RowTile tile = RowTile::at(job, uint32_t(index));
   if (tile.first_column != 0) return;
   const RowSelection selection(job);
   float* row_steps = job.array<float>(kRowStep);
@@ -109,7 +108,7 @@ void step_with(Batch& batch, const std::vector<Settings>& settings, const Contro
   for (size_t i = 0; i < jobs.size(); ++i) {
     Job& job = jobs[i];
     make_plan(job, settings[job.settings], controls, plans[i]);
-    const int64_t tiles = batch.by_rows ? Tiles::cut(job) : ceil_div(job.size, kTileElements);
+    const int64_t tiles = batch.by_rows ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
     queue.add(plans[i].skipped ? 0 : tiles, batch.by_rows ? job.candidates * job.width : job.size);
     selects_rows |= job.derives_mask || job.arrays[kRowStep];
   }

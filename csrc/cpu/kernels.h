@@ -1,15 +1,12 @@
 // The entry points that are compiled once for each instruction set.
 #pragma once
 
-#include "core/row_tiles.h"
+#include "tiles.h"
 
 namespace fused_optim::cpu {
 
 // Steps one tile. `plan` is the PlanFor the kernel's rule and format.
 using TileKernel = void (*)(const Job& job, const void* plan, int64_t tile);
-
-constexpr int64_t kTileElements = 32768;
-using Tiles = RowTiles<kTileElements>;
 
 struct Kernels {
   TileKernel (*find)(const Batch& batch);

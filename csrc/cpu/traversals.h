@@ -2,7 +2,6 @@
 // attribute, includes this, and exports kKernels.
 #pragma once
 
-#include "core/row_tiles.h"
 #include "core/rules.h"
 #include "kernels.h"
 #include "pairs.h"
@@ -67,7 +66,7 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   using Rule = SelectiveRule;
   const Job job = shared_job;
   const auto tensor_plan = *static_cast<const PlanFor<Rule, typename Format::Real>*>(shared_plan);
-  const RowTile tile = Tiles::at(job, uint32_t(index));
+  const RowTile tile = RowTile::at(job, uint32_t(index));
   const RowSelection selection(job);
   const float* row_steps = job.array<float>(kRowStep);
 

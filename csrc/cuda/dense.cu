@@ -3,32 +3,30 @@
 #include "table.cuh"
 #include "warp_step.cuh"
 
-#ifndef T_RES8
-#define T_RES8 1024
-#endif
-#ifndef T_RES
-#define T_RES 1024
-#endif
-#ifndef T_THREADS
-#define T_THREADS 128
-#endif
-
 namespace fused_optim::cuda {
 namespace {
 
-constexpr int kThreads = T_THREADS;
+constexpr int kThreads = 128;
 
 template <class Format>
 constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
 
+#if __CUDA_ARCH__ == 750
+constexpr int kMostResident = 1024;  // all that it holds
+#else
+constexpr int kMostResident = 1152;
+#endif
+
 // Threads that a multiprocessor is to hold at once. Formats that need many registers get fewer.
 template <class Rule, class Format>
-constexpr int kResident = Format::kBlockwise ? (Rule::kStates == 2 ? T_RES8 : 512)
-                          : Rule::kStates == 2 && sizeof(typename Format::Real) == 4 ? T_RES
-                                                                                     : 768;
+constexpr int resident_threads() {
+  if (Format::kBlockwise) return Rule::kStates == 2 ? 896 : 512;
+  if (Rule::kStates > 2 || sizeof(typename Format::Real) == 8) return 768;
+  return Format::kHasResidual ? 1024 : kMostResident;
+}
 
 template <class Rule, class Format>
-__global__ void __launch_bounds__(kThreads, kResident<Rule, Format> / kThreads)
+__global__ void __launch_bounds__(kThreads, resident_threads<Rule, Format>() / kThreads)
     dense_step(const Table table) {
   constexpr int kRun = WarpShape<Format>::kElements;
   const Task& task = table.find(blockIdx.x);

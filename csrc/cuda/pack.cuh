@@ -89,7 +89,6 @@ struct Interleaved {
 template <int N, bool Aligned>
 struct Chosen {
   static constexpr int kStride = 1;
-  static constexpr bool kWhole = Aligned;
   int64_t first;
   uint32_t chosen;
 

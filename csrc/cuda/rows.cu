@@ -14,11 +14,11 @@ __device__ int list_visible_rows(const RowSelection& selection, const RowTile& t
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
-  const int share = ceil_div(tile.rows, kThreads), first = threadIdx.x * share;
-  static_assert(kMaxTileRows <= 32 * kThreads, "a bit for each row of a thread");
+  const int rows = tile.rows(), share = ceil_div(rows, kThreads), first = threadIdx.x * share;
+  static_assert(kRowTileElements <= 32 * kThreads, "a bit for each row of a thread");
   uint32_t seen = 0;
 #pragma unroll 4
-  for (int i = 0; i < smaller(share, tile.rows - first); ++i) {
+  for (int i = 0; i < smaller(share, rows - first); ++i) {
     seen |= uint32_t(selection.is_visible(tile.first_candidate + first + i)) << i;
   }
   for (int place = reserve(count, __popc(seen)); seen != 0; seen &= seen - 1) {
@@ -34,21 +34,21 @@ __global__ void __launch_bounds__(kThreads) rows_step(const Table table) {
   const Job& job = task.job;
   const auto plan = task.plan<PlanFor<SelectiveRule, typename Format::Real>>();
   if (plan.skipped) return;
-  const RowTile tile = Tiles::at(job, blockIdx.x - job.first_tile);
+  const RowTile tile(job);
   const RowSelection selection(job);
-  __shared__ uint16_t visible[kMaxTileRows];
-  const int elements = list_visible_rows(selection, tile, visible) * tile.columns;
+  __shared__ uint16_t visible[kRowTileElements];
+  const int turns = list_visible_rows(selection, tile, visible) * tile.columns;
 
   const Arrays<SelectiveRule, Format> arrays(job);
   const float* row_steps = static_cast<const float*>(job.arrays[kRowStep]);
-  const Divider divide(tile.columns);
-  for (int element = threadIdx.x; element < elements; element += kThreads) {
-    const int listed = divide(element);
-    const int64_t column = tile.first_column + (element - listed * tile.columns);
+  for (int turn = threadIdx.x; turn < turns; turn += kThreads) {
+    const int listed = tile.whole_rows_in(turn);
+    const int element = tile.first_element_of(visible[listed]) + (turn - listed * tile.columns);
+    if (element < 0 || element >= tile.elements) continue;  // a neighbouring tile's
     const int64_t candidate = tile.first_candidate + visible[listed];
     const int64_t row = selection.row(candidate);
-    const Interleaved<1, 1> place{row * selection.width + column, 1};
-    const Interleaved<1, 1> grad_place{candidate * selection.width + column, 1};
+    const Interleaved<1, 1> grad_place{tile.start + element, 1};
+    const Interleaved<1, 1> place{grad_place.first + (row - candidate) * selection.width, 1};
 
     Fragment<SelectiveRule, Format, 1> fragment;
     fragment.load(arrays, place);
@@ -65,19 +65,16 @@ __global__ void __launch_bounds__(kThreads) rows_step(const Table table) {
 __global__ void __launch_bounds__(kThreads) derive_masks(const Table table) {
   const Job& job = table.find(blockIdx.x).job;
   if (!job.derives_mask) return;
-  const RowTile tile = Tiles::at(job, blockIdx.x - job.first_tile);
-  const Divider divide(tile.columns);
+  const RowTile tile(job);
   uint8_t* mask = job.array<uint8_t>(kMask) + tile.first_candidate;
   visit_grad_bits(job, [&](auto zero) {
     constexpr int kLoads = 8;
-    const int64_t start = tile.first_candidate * job.width + tile.first_column;
-    const int elements = tile.rows * tile.columns;
-    for (int base = threadIdx.x; base < elements; base += kThreads * kLoads) {
-      const Interleaved<kLoads, kThreads> access{start + base, elements - base};
+    for (int base = threadIdx.x; base < tile.elements; base += kThreads * kLoads) {
+      const Interleaved<kLoads, kThreads> access{tile.start + base, tile.elements - base};
       const auto grads = access.load(job.array<decltype(zero)>(kGrad));
       FO_UNROLL
       for (int i = 0; i < kLoads; ++i) {
-        if (is_nonzero(decltype(zero)(grads.at[i]))) mask[divide(base + i * kThreads)] = 1;
+        if (is_nonzero(decltype(zero)(grads.at[i]))) mask[tile.row_of(base + i * kThreads)] = 1;
       }
     }
   });
@@ -87,11 +84,12 @@ template <class Real>
 __global__ void __launch_bounds__(kThreads) advance_row_steps(const Table table) {
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
-  const RowTile tile = Tiles::at(job, blockIdx.x - job.first_tile);
+  const RowTile tile(job);
   auto* steps = static_cast<float*>(job.arrays[kRowStep]);
-  if (!steps || tile.first_column != 0 || task.plan<PlanFor<SelectiveRule, Real>>().skipped) return;
+  if (!steps || task.plan<PlanFor<SelectiveRule, Real>>().skipped) return;
   const RowSelection selection(job);
-  for (int row = threadIdx.x; row < tile.rows; row += kThreads) {
+  // The tile in which a row starts counts for it.
+  for (int row = threadIdx.x + !tile.starts_a_row; row < tile.rows(); row += kThreads) {
     if (!selection.is_visible(tile.first_candidate + row)) continue;
     float& step = steps[selection.row(tile.first_candidate + row)];
     step = next_step(step);
@@ -100,7 +98,9 @@ __global__ void __launch_bounds__(kThreads) advance_row_steps(const Table table)
 
 }  // namespace
 
-int64_t count_row_tiles(Job& job) { return Tiles::cut(job); }
+int64_t count_row_tiles(const Job& job) {
+  return ceil_div<int64_t>(job.candidates * job.width, kRowTileElements);
+}
 
 cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream) {
   bool derives = false, counts = false, sparse = false;

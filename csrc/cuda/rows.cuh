@@ -1,32 +1,60 @@
 // What the kernels of the row traversal share.
 #pragma once
 
-#include "core/row_tiles.h"
+#include "core/row_selection.h"
 #include "core/rules.h"
 #include "table.cuh"
 
 #ifndef T_ROW_THREADS
-#define T_ROW_THREADS 256
-#endif
-#ifndef T_WORDS
-#define T_WORDS 1
+#define T_ROW_THREADS 128
 #endif
 #ifndef T_ROW_RES
 #define T_ROW_RES 1024
+#endif
+#ifndef T_SWEEP
+#define T_SWEEP 4
+#endif
+#ifndef T_GRAN
+#define T_GRAN 1
 #endif
 
 namespace fused_optim::cuda {
 
 constexpr int kRowThreads = T_ROW_THREADS;
-constexpr int kRowTileElements = kRowThreads * 32 * T_WORDS;
-using Tiles = RowTiles<kRowTileElements>;
+constexpr int kRowTileElements = kRowThreads * 32;
 
-// Division of a tile's element number by its width, as a multiplication.
-struct Divider {
-  uint32_t inverse;
-  __device__ explicit Divider(int divisor) : inverse(0x7fffffffu / divisor + 1) {}
-  __device__ int operator()(int dividend) const { return __umulhi(2 * dividend, inverse); }
-  static_assert(kRowTileElements <= 1 << 15, "exact while dividend * divisor < 2^31");
+// A run of the gradient's elements. It begins and ends anywhere in a row, because tiles of whole
+// rows would start off a 128-byte line, which costs a sixth of the bandwidth.
+class RowTile {
+ public:
+  int64_t start;
+  int64_t first_candidate;
+  int elements;
+  // A row that is wider than a tile counts as one of a tile's width that ends in the same place.
+  int columns;
+  int columns_before;  // of the first row, before the tile
+  bool starts_a_row;
+
+  __device__ explicit RowTile(const Job& job) {
+    start = int64_t(blockIdx.x - job.first_tile) * kRowTileElements;
+    first_candidate = uint64_t(start) / uint64_t(job.width);
+    elements = int(smaller<int64_t>(job.candidates * job.width - start, kRowTileElements));
+    columns = int(smaller<int64_t>(job.width, kRowTileElements));
+    const int64_t left_in_row = (first_candidate + 1) * job.width - start;
+    columns_before = columns - int(smaller<int64_t>(left_in_row, columns));
+    starts_a_row = left_in_row == job.width;
+    inverse_ = 0x7fffffffu / columns + 1;
+  }
+
+  // `count / columns`, as a multiplication.
+  __device__ int whole_rows_in(int count) const { return __umulhi(2 * count, inverse_); }
+  __device__ int row_of(int element) const { return whole_rows_in(columns_before + element); }
+  __device__ int rows() const { return row_of(elements - 1) + 1; }
+  __device__ int first_element_of(int row) const { return row * columns - columns_before; }
+
+ private:
+  static_assert(kRowTileElements <= 1 << 14, "exact while count * columns < 2^31");
+  uint32_t inverse_;
 };
 
 // Reserves `wanted` places in a block's list and returns the first. The whole warp must call it.

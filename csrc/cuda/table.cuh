@@ -55,7 +55,7 @@ cudaError_t fill_table(const Table& table, const Batch& batch, const Job* jobs,
 int64_t dense_tile_elements(const Batch& batch);
 cudaError_t launch_dense(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
 
-int64_t count_row_tiles(Job& job);
+int64_t count_row_tiles(const Job& job);
 cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
 
 }  // namespace fused_optim::cuda

@@ -3,10 +3,6 @@
 
 #include "fragment.cuh"
 
-#ifndef T_PACK8
-#define T_PACK8 8
-#endif
-
 namespace fused_optim::cuda {
 
 template <class Format>
@@ -14,7 +10,7 @@ struct WarpShape {
   static constexpr int kWidest =
       larger(sizeof(typename Format::Weight::Bits), sizeof(typename Format::State::Bits));
   // 8-bit states take longer packs, to spread the work per block over more elements.
-  static constexpr int kPack = Format::kBlockwise ? T_PACK8 : 16 / kWidest;
+  static constexpr int kPack = Format::kBlockwise ? 8 : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
   // Threads whose interleaved elements are consecutive between them.
   static constexpr int kLanes = Format::kBlockwise ? kBlockSize / kPack : kWarp;

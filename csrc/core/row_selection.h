@@ -1,44 +1,9 @@
-// How the row traversal cuts a parameter into tiles, and which rows it visits.
+// Which rows the row traversal visits.
 #pragma once
 
 #include "job.h"
 
 namespace fused_optim {
-
-constexpr int kMaxTileRows = 4096;
-
-// Some candidate rows, or a slice of one that is wider than a tile.
-struct RowTile {
-  int64_t first_candidate;
-  int64_t first_column;
-  int rows;
-  int columns;
-};
-
-// Tiles of at most `Elements`.
-template <int64_t Elements>
-struct RowTiles {
-  static FO_INLINE int64_t slices_per_row(const Job& job) { return ceil_div(job.width, Elements); }
-
-  // Sets the job's tile height and returns its number of tiles.
-  static int64_t cut(Job& job) {
-    if (job.size == 0 || job.candidates == 0) return 0;
-    const int64_t rows = smaller<int64_t>(Elements / job.width, kMaxTileRows);
-    // Multiples of 32 rows start on a cache line, and multiples of 8 on a pack.
-    const int64_t multiple = rows >= 32 ? 32 : rows >= 8 ? 8 : 1;
-    job.tile_rows = int32_t(larger<int64_t>(rows / multiple * multiple, 1));
-    return ceil_div<int64_t>(job.candidates, job.tile_rows) * slices_per_row(job);
-  }
-
-  static FO_INLINE RowTile at(const Job& job, uint32_t index) {
-    const uint32_t slices = uint32_t(slices_per_row(job));
-    const int64_t first_candidate = int64_t(index / slices) * job.tile_rows;
-    const int64_t first_column = int64_t(index % slices) * Elements;
-    return {first_candidate, first_column,
-            int(smaller<int64_t>(job.tile_rows, job.candidates - first_candidate)),
-            int(smaller(Elements, job.width - first_column))};
-  }
-};
 
 // Candidates index the gradient's rows. Unless that is sparse, they are the parameter's rows too.
 struct RowSelection {
