@@ -11,12 +11,6 @@ constexpr int kThreads = 128;
 template <class Format>
 constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
 
-#if __CUDA_ARCH__ == 750
-constexpr int kMostResident = 1024;  // all that it holds
-#else
-constexpr int kMostResident = 1152;
-#endif
-
 // Threads that a multiprocessor is to hold at once. Formats that need many registers get fewer.
 template <class Rule, class Format>
 constexpr int resident_threads() {

@@ -10,6 +10,13 @@ namespace fused_optim::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
+// Threads on a multiprocessor at once. More leave too few registers, and 7.5 holds only 1,024.
+#if __CUDA_ARCH__ == 750
+constexpr int kMostResident = 1024;
+#else
+constexpr int kMostResident = 1152;
+#endif
+
 // What a kernel's arguments may take together, from CUDA 12.1 on.
 constexpr size_t kArgumentBytes = 32764;
 

@@ -1,15 +1,18 @@
-// The usual case of the row traversal. A block lists the 16-byte packs of its tile that hold a
-// visible element, and spreads those over its threads.
+// The usual case of the row traversal. Each lane reads the mask for a word of elements. Its warp
+// then steps the words with something visible, a few at a turn, with a lane for each 16-byte pack.
 #include "rows.cuh"
 #include "warp_step.cuh"
 
 namespace fused_optim::cuda {
 namespace {
 
-// A bit for each of the tile's 32 elements from `first` on.
+// Elements that one word of bits stands for.
+constexpr int kWord = 32;
+
+// A bit for each of the tile's elements in the word that starts at `first`.
 __device__ uint32_t visible_bits(const uint8_t* mask, const RowTile& tile, int first) {
   const auto ones_from = [](int bit) { return __funnelshift_lc(0, ~0u, bit); };
-  const int last_row = tile.row_of(smaller(first + 31, tile.elements - 1));
+  const int last_row = tile.row_of(smaller(first + kWord - 1, tile.elements - 1));
   uint32_t bits = 0;
 #pragma unroll 4
   for (int row = tile.row_of(first); row <= last_row; ++row) {
@@ -18,6 +21,15 @@ __device__ uint32_t visible_bits(const uint8_t* mask, const RowTile& tile, int f
     bits |= __ldg(mask + row) ? own : 0;
   }
   return bits;
+}
+
+// With few rows visible, a block's time goes to waiting for its mask. This asks for that of a
+// block that has not started yet.
+__device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, int64_t rows_left) {
+  constexpr int kTilesAhead = 2048, kSector = 64;
+  const int own = threadIdx.x * kSector, row = tile.rows() * kTilesAhead + own;
+  if (own < tile.rows() && row < rows_left)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(mask + row));
 }
 
 template <class Format, class Access>
@@ -33,45 +45,38 @@ __device__ __forceinline__ void step_pack(const Arrays<SelectiveRule, Format>& a
 }
 
 template <class Format>
-__global__ void __launch_bounds__(kRowThreads, (WarpShape<Format>::kWidest == 4 ? T_ROW_RES : 768) /
-                                                   kRowThreads) masked_step(const Table table) {
-  constexpr int kPack = WarpShape<Format>::kPack, kPacksPerWord = 32 / kPack;
-  constexpr int kPacks = kRowTileElements / kPack;
-  constexpr uint32_t kPackBits = (1u << kPack) - 1;
-  __shared__ uint32_t visible[kRowTileElements / 32];
-  __shared__ uint16_t packs[kPacks];
-  __shared__ int pack_count;
-  if (threadIdx.x == 0) pack_count = 0;
-  __syncthreads();
-
+__global__ void __launch_bounds__(kRowThreads,
+                                  (WarpShape<Format>::kWidest == 4 ? kMostResident : 768) /
+                                      kRowThreads) masked_step(const Table table) {
+  constexpr int kPack = WarpShape<Format>::kPack;
+  constexpr int kLanesPerWord = kWord / kPack, kWordsPerTurn = kWarp / kLanesPerWord;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const RowTile tile(job);
-  const int own = threadIdx.x * 32;
-  const uint32_t bits = visible[threadIdx.x] =
-      visible_bits(job.array<uint8_t>(kMask) + tile.first_candidate, tile, own);
-  constexpr uint32_t kG = uint32_t((1ull << kPack * T_GRAN) - 1);
-  int wanted = 0;
-  FO_UNROLL
-  for (int i = 0; i < kPacksPerWord; ++i) wanted += (bits >> i / T_GRAN * T_GRAN * kPack & kG) != 0;
-  int place = reserve(pack_count, wanted);
-  FO_UNROLL
-  for (int i = 0; i < kPacksPerWord; ++i) {
-    if (bits >> i / T_GRAN * T_GRAN * kPack & kG) packs[place++] = own + i * kPack;
-  }
+  const int lane = threadIdx.x % kWarp;
+  const int own_first = threadIdx.x * kWord;
+  const uint8_t* mask = job.array<uint8_t>(kMask) + tile.first_candidate;
+  prefetch_later_mask(mask, tile, job.candidates - tile.first_candidate);
+  const uint32_t own_bits = visible_bits(mask, tile, own_first);
+
   const auto plan = task.plan<PlanFor<SelectiveRule, typename Format::Real>>();
   const Arrays<SelectiveRule, Format> arrays(job);
   const int whole_end = job.aligned ? tile.elements : 0;
-  __syncthreads();
   if (plan.skipped) return;
 
-  // The list keeps lanes busy, but scatters a warp over memory. With enough to do, order wins.
-  const bool in_order = pack_count * T_SWEEP > kPacks;
-  const int turns = in_order ? kPacks : pack_count;
-  for (int turn = threadIdx.x; turn < turns; turn += kRowThreads) {
-    const int first = in_order ? turn * kPack : packs[turn];
-    const uint32_t chosen = visible[first / 32] >> first % 32 & kPackBits;
-    if (chosen == 0) continue;
+  uint32_t words = __ballot_sync(kAllLanes, own_bits != 0);
+  // Leaving out hidden words saves turns, but scatters each turn over memory.
+  if (__popc(words) > kWarp / 2) words = kAllLanes;
+  while (words != 0) {
+    uint32_t from_own = 0;  // the words left, from the one that this lane works on
+    FO_UNROLL
+    for (int i = 0; i < kWordsPerTurn; ++i, words &= words - 1) {
+      if (i == lane / kLanesPerWord) from_own = words;
+    }
+    const int owner = __ffs(from_own) - 1, offset = lane % kLanesPerWord * kPack;
+    const int first = __shfl_sync(kAllLanes, own_first, owner) + offset;
+    const uint32_t chosen = __shfl_sync(kAllLanes, own_bits, owner) >> offset & ((1u << kPack) - 1);
+    if (from_own == 0 || chosen == 0) continue;
     if (first + kPack <= whole_end) {
       step_pack(arrays, plan, Chosen<kPack, true>{tile.start + first, chosen});
     } else {

@@ -8,6 +8,20 @@ namespace {
 
 constexpr int kThreads = kRowThreads;
 
+// Reserves `wanted` places in a block's list and returns the first. The whole warp must call it.
+// Warps append in any order; no result depends on it.
+__device__ __forceinline__ int reserve(int& length, int wanted) {
+  const int lane = threadIdx.x % kWarp;
+  int end = wanted;
+  FO_UNROLL
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, end, distance);
+    if (lane >= distance) end += before;
+  }
+  const int start = lane == kWarp - 1 ? atomicAdd(&length, end) : 0;
+  return __shfl_sync(kAllLanes, start, kWarp - 1) + end - wanted;
+}
+
 // Returns how many rows are visible.
 __device__ int list_visible_rows(const RowSelection& selection, const RowTile& tile,
                                  uint16_t* visible) {

@@ -5,22 +5,9 @@
 #include "core/rules.h"
 #include "table.cuh"
 
-#ifndef T_ROW_THREADS
-#define T_ROW_THREADS 128
-#endif
-#ifndef T_ROW_RES
-#define T_ROW_RES 1024
-#endif
-#ifndef T_SWEEP
-#define T_SWEEP 4
-#endif
-#ifndef T_GRAN
-#define T_GRAN 1
-#endif
-
 namespace fused_optim::cuda {
 
-constexpr int kRowThreads = T_ROW_THREADS;
+constexpr int kRowThreads = 128;
 constexpr int kRowTileElements = kRowThreads * 32;
 
 // A run of the gradient's elements. It begins and ends anywhere in a row, because tiles of whole
@@ -56,20 +43,6 @@ class RowTile {
   static_assert(kRowTileElements <= 1 << 14, "exact while count * columns < 2^31");
   uint32_t inverse_;
 };
-
-// Reserves `wanted` places in a block's list and returns the first. The whole warp must call it.
-// Warps append in any order; no result depends on it.
-__device__ __forceinline__ int reserve(int& length, int wanted) {
-  const int lane = threadIdx.x % kWarp;
-  int end = wanted;
-  FO_UNROLL
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, end, distance);
-    if (lane >= distance) end += before;
-  }
-  const int start = lane == kWarp - 1 ? atomicAdd(&length, end) : 0;
-  return __shfl_sync(kAllLanes, start, kWarp - 1) + end - wanted;
-}
 
 using RowKernel = void (*)(Table);
 
