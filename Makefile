@@ -52,7 +52,8 @@ convergence: build
 sanitize:
 	@$(NEEDS) test release references-no-deps
 	$(RUN) tools.build --sanitize --output .cache/sanitized
-	LOCAL_KERNELS=org/fused-optim=.cache/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	LOCAL_KERNELS=org/fused-optim=$(CURDIR)/.cache/sanitized \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(PYTEST) --capture=sys -m "$(QUICK) and not cuda" $(ARGS)
 

@@ -59,7 +59,7 @@ class Nvcc:
                 for folder in [torch.directory.parent, *sys.path]
             ),
         ]
-        found = (shutil.which(candidate) for candidate in candidates if candidate)
+        found = (shutil.which(str(candidate)) for candidate in candidates if candidate)
         return next((Nvcc(Path(path).resolve()) for path in found if path), None)
 
     @property
