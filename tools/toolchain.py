@@ -56,10 +56,10 @@ class Nvcc:
             "/usr/local/cuda/bin/nvcc",
             *(
                 Path(folder, "nvidia/cu13/bin/nvcc")
-                for folder in [torch.directory.parent, *sys.path]
+                for folder in [str(torch.directory.parent), *sys.path]
             ),
         ]
-        found = (shutil.which(str(candidate)) for candidate in candidates if candidate)
+        found = (shutil.which(candidate) for candidate in candidates if candidate)
         return next((Nvcc(Path(path).resolve()) for path in found if path), None)
 
     @property

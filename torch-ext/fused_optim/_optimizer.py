@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import _checkpoint, _dtensor
+from . import _checkpoint, _dtensor, _states
 from ._checkpoint import Entry, Group
 from ._checks import check_numbers
 from ._layout import Layout
@@ -121,7 +121,7 @@ class FusedOptimizer(Optimizer):
     def _step(self, mask: Tensor | None = None) -> None:
         if torch.compiler.is_compiling():
             self._init_group()
-        elif _is_capturing():
+        elif _states.is_capturing():
             self._was_captured = True
         members = [group["params"] for group in self.param_groups]
         everything = list(chain.from_iterable(members))
@@ -170,8 +170,8 @@ class FusedOptimizer(Optimizer):
 
         layouts = [self._layout(group) for group in distinct]
         entries = self._entries(params)
-        created = {} if all(entries) else _create_entries(params, entries, _expand(layouts, groups))
-        states, steps = _gather(params, entries, layouts, groups)
+        created = {} if all(entries) else _states.create_entries(params, entries, layouts, groups)
+        states, steps = _states.gather(params, entries, layouts, groups)
         operands = Operands(
             params,
             self._prepare_grads(grads),
@@ -298,63 +298,3 @@ class FusedOptimizer(Optimizer):
             except (TypeError, ValueError) as error:
                 raise ValueError(f"checkpoint, {subject}: {error}") from None
         return groups, state
-
-
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized()) and torch.cuda.is_current_stream_capturing()
-
-
-def _expand(layouts: list[Layout], groups: Groups) -> list[Layout]:
-    """A layout for each parameter."""
-    return [layouts[row] for row, size in zip(groups.rows, groups.sizes) for _ in range(size)]
-
-
-def _create_entries(
-    params: Sequence[Tensor], entries: list[Any], layouts: list[Layout]
-) -> dict[Tensor, Entry]:
-    """Fills the gaps in `entries`, and returns what it made."""
-    if _is_capturing():
-        raise RuntimeError(
-            "a CUDA graph would zero new state at every replay: take one step before capturing"
-        )
-    created: dict[Tensor, Entry] = {}
-    for index, (param, layout) in enumerate(zip(params, layouts)):
-        if not entries[index]:
-            try:
-                entries[index] = created[param] = layout.create(param)
-            except ValueError as error:
-                raise ValueError(f"params[{index}]: {error}") from None
-    return created
-
-
-def _gather(
-    params: Sequence[Tensor], entries: list[Entry], layouts: list[Layout], groups: Groups
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The states and the step counters, as the ops take them."""
-    try:
-        steps = [entry["step"] for entry in entries]
-        first = layouts[0]
-        if all(layout == first for layout in layouts):
-            residuals = (
-                {p.dtype == torch.bfloat16 for p in params} if first.master_weights else {False}
-            )
-            if len(residuals) == 1:
-                keys = first.keys(True in residuals)
-                states = steps * len(keys)
-                for place, key in enumerate(keys):
-                    states[place :: len(keys)] = [entry[key] for entry in entries]
-                return states, steps
-        own = zip(params, entries, _expand(layouts, groups))
-        return [
-            entry[key] for p, entry, layout in own for key in layout.keys(layout.has_residual(p))
-        ], steps
-    except KeyError:
-        for index, (param, entry, layout) in enumerate(
-            zip(params, entries, _expand(layouts, groups))
-        ):
-            wanted = ["step", *layout.keys(layout.has_residual(param))]
-            if not set(wanted) <= set(entry):
-                raise ValueError(
-                    f"params[{index}]: expected the state {wanted}, got {list(entry)}"
-                ) from None
-        raise
