@@ -132,13 +132,15 @@ def main() -> None:
     ]
     rounds = timing.Rounds(3, 3) if args.quick and args.device == "cpu" else timing.Rounds()
     bandwidth = timing.bandwidth(args.device, rounds)
-    results = {
-        "environment": environment(args.device, bandwidth),
-        "rows": list(measure_cases(cases, args, rounds, bandwidth)),
-    }
+    rows: list[Row] = []
+    results = {"environment": environment(args.device, bandwidth), "rows": rows}
     args.output.mkdir(parents=True, exist_ok=True)
     json_file = args.output / f"{args.device}.json"
-    json_file.write_text(json.dumps(results, indent=1))
+    try:
+        for row in measure_cases(cases, args, rounds, bandwidth):
+            rows.append(row)
+    finally:  # an interrupted run keeps what it has
+        json_file.write_text(json.dumps(results, indent=1))
     write_report(json_file)
     print(f"{table(results)}\nSaved {json_file}, and a table and plots beside it")
     if torch.distributed.is_initialized():

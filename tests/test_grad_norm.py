@@ -20,7 +20,7 @@ def test_norm(device, dtype):
         assert_same_bits(optim.grad_norm([grad.clone() for grad in grads]), norm)
 
 
-@pytest.mark.parametrize("size", [1, 63, 4096, 4097, 32769])
+@pytest.mark.parametrize("size", [1, 63, 4096, 4097, 32769, 2**25 + 1])
 def test_first_and_last_elements_count_and_none_beyond(device, size):
     buffer = torch.zeros(size + 2, device=device)
     buffer[1], buffer[-2], buffer[0], buffer[-1] = 3, 4, 100, 100
