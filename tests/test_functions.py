@@ -240,7 +240,8 @@ def test_nonfinite_gradients_spread_as_in_the_references(device, rule, special):
         run.step()
         reference.step()
         torch.testing.assert_close(run.params[0].cpu(), theirs[0], equal_nan=True)
-        for key, states in zip(["exp_avg", "exp_avg_sq"], run.states):
+        keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * (rule == "amsgrad")]
+        for key, states in zip(keys, run.states):
             assert torch.equal(
                 states[0].isfinite().cpu(), reference.state[theirs[0]][key].isfinite()
             )

@@ -41,6 +41,12 @@ def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
         return list(map(local, tensors))
 
 
+def grads_of(params: Sequence[Tensor]) -> list[Tensor | None]:
+    # torch would search every DTensor for a __torch_function__, which doubles the time.
+    with torch._C.DisableTorchFunctionSubclass():
+        return [param.grad for param in params]
+
+
 def whole(tensor: Any) -> Tensor:
     result: Tensor = tensor if spec_of(tensor) is None else tensor.full_tensor()
     return result

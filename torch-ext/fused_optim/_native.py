@@ -188,5 +188,5 @@ def run_step(
             raise
         call([grad.resolve_conj().resolve_neg() for grad in operands.grads])
     increment_version(params)
-    if operands.params is not params:
+    if operands.has_dtensors:
         increment_version(operands.params)

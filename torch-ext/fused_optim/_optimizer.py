@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
-from operator import attrgetter, is_, itemgetter
+from operator import is_, itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -126,7 +126,11 @@ class FusedOptimizer(Optimizer):
         members = [group["params"] for group in self.param_groups]
         everything = list(chain.from_iterable(members))
         params, sizes = everything, list(map(len, members))
-        grads: Sequence[Any] = list(map(attrgetter("grad"), params))
+        masks = () if mask is None else [mask]
+        distributed = _dtensor.has_dtensors({*map(type, everything), *map(type, masks)})
+        grads: list[Any] = (
+            _dtensor.grads_of(params) if distributed else [param.grad for param in params]
+        )
         positions: list[int] = []
         if type(None) in set(map(type, grads)):
             positions = [i for i, grad in enumerate(grads) if grad is not None]
@@ -144,7 +148,7 @@ class FusedOptimizer(Optimizer):
         try:
             self._step_params(
                 everything,
-                Operands(params, grads, (), (), () if mask is None else [mask], positions),
+                Operands(params, grads, (), (), masks, positions, distributed),
                 groups,
                 distinct,
             )
@@ -155,8 +159,7 @@ class FusedOptimizer(Optimizer):
     def _step_params(
         self, everything: list[Tensor], operands: Operands, groups: Groups, distinct: list[Group]
     ) -> None:
-        params = operands.params
-        distributed = _dtensor.has_dtensors({*map(type, everything), *map(type, operands.masks)})
+        params, distributed = operands.params, operands.has_dtensors
         grads = _dtensor.align_grads(params, operands.grads) if distributed else operands.grads
         grad_scale = as_tensor("grad_scale", getattr(self, "grad_scale", None))
         # The norm comes first, so that a GPU works on it while the states are gathered.
@@ -172,15 +175,7 @@ class FusedOptimizer(Optimizer):
         entries = self._entries(params)
         created = {} if all(entries) else _states.create_entries(params, entries, layouts, groups)
         states, steps = _states.gather(params, entries, layouts, groups)
-        operands = Operands(
-            params,
-            self._prepare_grads(grads),
-            states,
-            steps,
-            operands.masks,
-            operands.noise_ids,
-            distributed,
-        )
+        operands = operands._replace(grads=self._prepare_grads(grads), states=states, steps=steps)
         found_inf = getattr(self, "found_inf", None)
         try:
             run_step(
