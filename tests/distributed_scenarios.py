@@ -286,6 +286,7 @@ def gradients_of_another_placement():
     optimizer, reference = (optim.AdamW([p], max_grad_norm=1.0) for p in (param, twin))
     twin.grad = share.sum(0)
     for grad in (
+        *[distribute_tensor(twin.grad, line(), [Shard(0)])] * 2,
         DTensor.from_local(share[dist.get_rank()], line(), [Partial()]),
         distribute_tensor(twin.grad, line(), [Shard(1)]),
     ):

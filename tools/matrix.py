@@ -38,7 +38,7 @@ def _run(versions: Versions, pytest_arguments: list[str]) -> tuple[str, bool]:
     """A row of the table, and whether the tests passed."""
     prefix = ROOT / ".cache/matrix" / "-".join(versions)
     python = conda_environment(prefix, f"python={versions.python}", "pip") / "bin/python"
-    install = [str(python), "-m", "pip", "install", "--quiet"]
+    install = [str(python), "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
     pins = [f"torch=={versions.torch}", f"kernels=={versions.kernels}.*"]
     subprocess.run([*install, *pins, "-r", "requirements/test.txt"], check=True)
     subprocess.run([*install, "--no-deps", "-r", "requirements/references-no-deps.txt"], check=True)

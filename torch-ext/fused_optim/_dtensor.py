@@ -92,18 +92,29 @@ def _layouts(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return [s and s.mesh for s in specs], [s.placements if s else () for s in specs]
 
 
+# The last placements of parameters and gradients that agreed. Comparing two placements is slow
+# unless they are one object, and these usually are the next step's. They are immutable and are
+# compared by value, so this cannot go stale.
+_last_agreeing: list[list[Any]] = []
+
+
 def align_grads(params: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tensor]:
     """The gradients, redistributed where they are not placed like their parameters."""
     meshes, placements = _layouts(params)
-    _refuse_partial(params, placements)
     grad_meshes, grad_placements = _layouts(grads)
-    # Comparing lists is quick where they hold the same objects, which is the usual case.
     if meshes != grad_meshes:
         index = [a == b for a, b in zip(meshes, grad_meshes)].index(False)
         raise ValueError(
             f"grads[{index}]: expected {describe(params[index])}, got {describe(grads[index])}"
         )
+    global _last_agreeing
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and [placements, grad_placements] == _last_agreeing:
+        return grads
+    _refuse_partial(params, placements)
     if placements == grad_placements:
+        if is_eager:
+            _last_agreeing = [placements, grad_placements]
         return grads
     with torch.no_grad():
         return [
