@@ -1,8 +1,10 @@
 """The code in the docs and the examples runs, and learns."""
 
+import inspect
 import re
 
 import pytest
+from kernels import get_kernel
 from support import ROOT, run_python, torchrun
 
 PAGES = [
@@ -12,6 +14,9 @@ PAGES = [
 ]
 
 
+@pytest.mark.skipif(
+    "trust_remote_code" not in inspect.signature(get_kernel).parameters, reason="kernels is too old"
+)
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     """A page's blocks run in order as one script. Fragments that cannot are marked `py`."""

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -27,14 +26,6 @@ def report(*modules):
         torch.testing.assert_close(weight, torch.full((3,), 0.75))
         print(module.RELEASE)
 """
-
-
-@contextlib.contextmanager
-def serving():
-    with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        yield hub
-        hub.shutdown()
 
 
 def client(hub, home, *arguments, token=None, **options):
@@ -69,7 +60,7 @@ def releases(tmp_path_factory):
     package, config = project / "torch-ext/fused_optim", project / "build.toml"
     original, locks = (package / "__init__.py").read_text(), {}
     (package / "_retired.py").touch()
-    with serving() as hub:
+    with Hub().start() as hub:
         for release in ("first", "newer", "second"):
             (package / "__init__.py").write_text(f"{original}RELEASE = {release!r}\n")
             if release == "second":
@@ -96,7 +87,7 @@ def test_files_that_a_variant_lost_are_removed(releases):
 
 def test_other_variants_are_kept(releases):
     other = "build/torch-stable-abi210-cpu-riscv64-linux/__init__.py"
-    with serving() as hub:
+    with Hub().start() as hub:
         hub.commit("main", {})
         hub.commit("v2", {other: b""})
         assert "keep torch-stable" in publish(hub, releases.project, "--allow-local").stdout
@@ -127,7 +118,7 @@ def test_a_cached_kernel_loads_offline(releases, tmp_path):
 def test_a_tampered_file_is_refused(releases, tmp_path):
     files = dict(releases.hub.files("v1"))
     files[next(path for path in files if path.endswith("_adam.py"))] += b"# edited\n"
-    with serving() as hub:
+    with Hub().start() as hub:
         hub.commit("v1", files)
         result = client(hub, tmp_path, "-c", PRELUDE + "get(version=1)", check=False)
     assert result.returncode != 0
@@ -135,7 +126,7 @@ def test_a_tampered_file_is_refused(releases, tmp_path):
 
 
 def test_a_dry_run_needs_no_token_and_writes_nothing(releases):
-    with serving() as hub:
+    with Hub().start() as hub:
         result = publish(hub, releases.project, "--allow-local", "--dry-run", token=None)
     assert "upload torch-stable-abi210" in result.stdout
     assert all(request.startswith("GET") for request in hub.requests)
@@ -151,7 +142,7 @@ def test_a_dry_run_needs_no_token_and_writes_nothing(releases):
     ],
 )
 def test_publishing_says_why_it_cannot(releases, flags, token, message):
-    with serving() as hub:
+    with Hub().start() as hub:
         result = publish(hub, releases.project, *flags, token=token, check=False)
     assert result.returncode == 1 and message in result.stderr
     assert "Traceback" not in result.stderr and not hub.commits
@@ -161,7 +152,7 @@ def test_publishing_says_why_it_cannot(releases, flags, token, message):
 def test_a_wrong_digest_is_not_published(releases, tmp_path, name):
     shutil.copytree(releases.project, tmp_path, dirs_exist_ok=True)
     (next(tmp_path.glob("build/torch*")) / name).write_text("# edited\n")
-    with serving() as hub:
+    with Hub().start() as hub:
         result = publish(hub, tmp_path, "--allow-local", check=False)
     assert result.returncode == 1 and f"the digest does not match {name}" in result.stderr
     assert not hub.requests

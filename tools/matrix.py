@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 from typing import NamedTuple
 
 from .config import ROOT
 from .pinned import conda_environment
-from .toolchain import output_of
 
 
 class Versions(NamedTuple):
@@ -26,13 +26,6 @@ MATRIX = (
     Versions("3.14", "2.14.1", "0.19"),
 )
 
-_DESCRIBE = """
-import importlib.metadata, pathlib, platform, kernels, torch
-variant = pathlib.Path(kernels.get_kernel("org/fused-optim", version=1).__file__).parent.name
-versions = platform.python_version(), torch.__version__, importlib.metadata.version("kernels")
-print(*versions, f"`{variant}`", sep=" | ")
-"""
-
 
 def _run(versions: Versions, pytest_arguments: list[str]) -> tuple[str, bool]:
     """A row of the table, and whether the tests passed."""
@@ -43,15 +36,16 @@ def _run(versions: Versions, pytest_arguments: list[str]) -> tuple[str, bool]:
     subprocess.run([*install, *pins, "-r", "requirements/test.txt"], check=True)
     subprocess.run([*install, "--no-deps", "-r", "requirements/references-no-deps.txt"], check=True)
 
-    described, log = (
-        output_of(python, "-c", _DESCRIBE).strip(),
-        prefix.with_name(f"{prefix.name}.log"),
-    )
-    print(f"Testing {described}; see {log.relative_to(ROOT)}", flush=True)
-    pytest = ["-m", "pytest", "-q", "-n", "auto", "-m", "not (callers or large or packaging)"]
+    log = prefix.with_name(f"{prefix.name}.log")
+    print(f"Testing with torch {versions.torch}; see {log.relative_to(ROOT)}", flush=True)
+    pytest = ["-m", "pytest", "-n", "auto", "-m", "not (callers or large or packaging)"]
     with log.open("w") as output:
         failed = subprocess.run([python, *pytest, *pytest_arguments], stdout=output).returncode
-    return f"| {described} | {log.read_text().splitlines()[-1]} |", not failed
+    text = log.read_text()
+    loaded = re.search("^testing: (.*)", text, re.MULTILINE)
+    if not loaded:
+        return f"| {' | '.join(versions)} | | did not load |", False
+    return f"| {loaded[1]} | {text.splitlines()[-1].strip('= ')} |", not failed
 
 
 def main() -> None:
