@@ -49,16 +49,20 @@ def adan(p, g, states, t, *, lr, betas, eps, weight_decay, no_prox=False):
     return [p, m, n, diff, -g]
 
 
-def assert_rounded_once(actual, exact, stochastic=False, slack=0.0):
-    """Within the rounding of one store, and float32's error in the arithmetic before it."""
+def assert_rounded_once(actual, exact, stochastic=False, terms=0.0):
+    """Within the rounding of one store, and float32's error in the arithmetic before it.
+
+    `terms` is the size of the values that were summed, whose error remains where they cancel.
+    """
     info = torch.finfo(actual.dtype)
     arithmetic = 1e-12 if info.bits == 64 else 1e-5
     spacing = info.eps * (1 if stochastic else 0.5)
+    slack = 8 * torch.finfo(torch.promote_types(actual.dtype, torch.float32)).eps * terms
     torch.testing.assert_close(
         wide(actual),
-        exact,
+        exact + (wide(actual) - exact).clamp(-slack, slack),
         rtol=spacing + arithmetic,
-        atol=arithmetic / 5 + info.tiny * info.eps + slack * (info.bits < 64),
+        atol=arithmetic / 5 + info.tiny * info.eps,
     )
 
 

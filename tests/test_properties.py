@@ -119,12 +119,17 @@ def test_a_step_matches_float64_and_stays_in_its_tensors(device, data):
         }
         p, g, *states = (references.wide(buffer.tensor) for buffer in buffers)
         signed = -g if options.get("maximize") else g
+        terms = torch.full_like(p, 20)
         if selective:
             after = references.selective(p, g, states, count + 1, mask, **numbers)
         elif name == "Adan":
             after = references.adan(
                 p, signed, states, count + 1, no_prox=options["no_prox"], **numbers
             )
+            # Bias correction can make both of Adan's momentum terms large, with opposite signs.
+            first_size = numbers["lr"] / (1 - numbers["betas"][0] ** (count + 1))
+            root = (after[2] / (1 - numbers["betas"][2] ** (count + 1))).sqrt()
+            terms += first_size * after[1].abs() / (root + numbers["eps"])
         else:
             skip_zero = options.get("skip_zero_grads", False)
             after = references.adam(
@@ -137,14 +142,15 @@ def test_a_step_matches_float64_and_stays_in_its_tensors(device, data):
                 **numbers,
             )
         # Where the denominator cancels to nearly nothing, float32 cannot be held to float64.
-        expected.append(([after[0], g, *after[1:]], after[2] > 1e-2))
+        expected.append(([after[0], g, *after[1:]], after[2] > 1e-2, terms))
 
     optimizer.step(*([mask.to(device)] if selective else []))
 
-    for (buffers, _), (exact, well_conditioned) in zip(cases, expected):
-        references.assert_rounded_once(
-            buffers[0].tensor.cpu()[well_conditioned], exact[0][well_conditioned], stochastic, 2e-5
+    for (buffers, _), (exact, well_conditioned, terms) in zip(cases, expected):
+        weight, exact_weight, terms = (
+            tensor.cpu()[well_conditioned] for tensor in (buffers[0].tensor, exact[0], terms)
         )
+        references.assert_rounded_once(weight, exact_weight, stochastic, terms)
         for buffer, values in zip(buffers[1:], exact[1:]):
             references.assert_rounded_once(buffer.tensor, values, stochastic)
         for buffer in buffers:
