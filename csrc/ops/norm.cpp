@@ -17,8 +17,15 @@ struct DeviceInputs {
 
 void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
   Arguments arguments(stack);
-  const std::vector<Handle> grads = arguments.tensors();
+  const std::vector<Handle> given = arguments.tensors();
   const Handle scale_handle = arguments.optional_tensor();
+  const int64_t loan = arguments.value<int64_t>();
+  TensorList grads;
+  {
+    InterpreterLock lock;
+    if (loan != 0) lock.take();
+    grads = lent_or_given(loan, 0, given);
+  }
   std::optional<Tensor> grad_scale;
   if (scale_handle) grad_scale.emplace(scale_handle.get(), Label{"grad_scale"});
 
@@ -26,7 +33,7 @@ void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
   std::vector<DeviceInputs> devices;
   bool is_double = false;
   for (int64_t index = 0; index < int64_t(grads.size()); ++index) {
-    const Tensor grad(grads[index].get(), {"grads", index});
+    const Tensor grad(grads[index], {"grads", index});
     auto found = std::find_if(devices.begin(), devices.end(), [&](const DeviceInputs& other) {
       return other.device == grad.device;
     });

@@ -9,6 +9,8 @@ void adam_step(StableIValue* stack, uint64_t, uint64_t);
 void adan_step(StableIValue* stack, uint64_t, uint64_t);
 void selective_adam_step(StableIValue* stack, uint64_t, uint64_t);
 void grad_norm(StableIValue* stack, uint64_t, uint64_t);
+void find_dispatch_keys(StableIValue* stack, uint64_t, uint64_t);
+void are_plain(StableIValue* stack, uint64_t, uint64_t);
 void convert_blocks(StableIValue* stack, uint64_t, uint64_t);
 void cpu_instruction_set(StableIValue* stack, uint64_t, uint64_t);
 

@@ -31,10 +31,7 @@ void expect_length(const char* name, size_t length, size_t wanted) {
 }
 
 Request::Request(Arguments arguments)
-    : params(arguments.tensors()),
-      grads(arguments.tensors()),
-      states(arguments.tensors()),
-      steps(arguments.tensors()),
+    : given_{arguments.tensors(), arguments.tensors(), arguments.tensors(), arguments.tensors()},
       group_sizes(arguments.list<int64_t>()),
       group_settings(arguments.list<int64_t>()),
       lrs(arguments.list<double>()),
@@ -48,7 +45,14 @@ Request::Request(Arguments arguments)
       grad_scale(arguments.optional_tensor()),
       found_inf(arguments.optional_tensor()),
       grad_norm(arguments.optional_tensor()),
-      may_hold_inference_tensors(arguments.value<bool>()) {}
+      loan(arguments.value<int64_t>()) {
+  InterpreterLock lock;
+  if (loan != 0) lock.take();
+  params = lent_or_given(loan, 0, given_[0]);
+  grads = lent_or_given(loan, 1, given_[1]);
+  states = lent_or_given(loan, 2, given_[2]);
+  steps = lent_or_given(loan, 3, given_[3]);
+}
 
 void Request::validate(uint32_t allowed_flags) {
   expect_length("grads", grads.size(), params.size());

@@ -3,6 +3,7 @@
 
 #include "arguments.h"
 #include "interpreter_lock.h"
+#include "loan.h"
 #include "numbers.h"
 
 namespace fused_optim::ops {
@@ -13,18 +14,21 @@ namespace fused_optim::ops {
   "int[] group_sizes, int[] group_settings, float[] lrs, float[] settings, int[] flags, " \
   "int[] seeds, Tensor[] number_tensors, int[] number_places, int[] noise_ids, "          \
   "Tensor[] masks, Tensor? grad_scale, Tensor? found_inf, Tensor? grad_norm, "            \
-  "bool may_hold_inference_tensors=True"
+  "int loan=0"
 
 class Request {
   InterpreterLock lock_;  // first, so that it is released after the tensors
+  const std::vector<Handle> given_[4];
 
  public:
   explicit Request(Arguments arguments);
-  ~Request() { lock_.take(); }
+  ~Request() {
+    if (loan == 0) lock_.take();
+  }
 
   // For each parameter: the rule's states, their scales, the residual and the row counters, as far
   // as its flags call for them; and a counter in `steps`, unless the step is given.
-  const std::vector<Handle> params, grads, states, steps;
+  TensorList params, grads, states, steps;
   // For each group: how many parameters it has, its row of settings, and its learning rate.
   const std::vector<int64_t> group_sizes, group_settings;
   const std::vector<double> lrs;
@@ -39,8 +43,8 @@ class Request {
   // For the row traversal: none, one for all parameters, or one for each.
   const std::vector<Handle> masks;
   const Handle grad_scale, found_inf, grad_norm;
-  // False from a caller that has looked; asking through the stable interface is slow.
-  const bool may_hold_inference_tensors;
+  // Unless it is 0, it holds the first four lists.
+  const int64_t loan;
 
   // Checks that the lists fit together, and reads the tensors that hold numbers.
   void validate(uint32_t allowed_flags);

@@ -67,8 +67,9 @@ void Step::run() {
 }
 
 void Step::add_parameter(int64_t index, size_t group) {
-  const Tensor& param = claim(request_.params[index].get(), {"params", index}, true);
-  if (request_.may_hold_inference_tensors) param.expect_updatable();
+  const Tensor& param = claim(request_.params[index], {"params", index}, true);
+  // An inference tensor is never lent.
+  if (request_.loan == 0) param.expect_updatable();
   const size_t row = request_.group_settings[group];
   Parameter p{index, param, work_on(param.device), uint32_t(request_.flags[row]), nullptr, {}};
   const RuleId rule = p.flags & kAmsgrad ? RuleId::kAmsgrad : rule_;
@@ -160,7 +161,7 @@ FormatId Step::add_weights_and_states(Parameter& p, RuleId rule) {
 
 void Step::add_dense_grad(Parameter& p, FormatId format) {
   const bool written = p.work.controls.unscales;
-  const Tensor& grad = claim(request_.grads[p.index].get(), {"grads", p.index}, written);
+  const Tensor& grad = claim(request_.grads[p.index], {"grads", p.index}, written);
   grad.expect_device(p.param.device);
   grad.expect_shape_of(p.param);
   p.job.narrow_grad = is_narrow_grad(grad, p.param, format);
@@ -175,7 +176,7 @@ void Step::add_dense_grad(Parameter& p, FormatId format) {
 void Step::add_counter(Parameter& p) {
   const Label label{"state_steps", p.index};
   if (steps_taken_ == request_.steps.size()) label.refuse("a tensor", "the end of the list");
-  const Tensor& counter = claim(request_.steps[steps_taken_++].get(), label, true);
+  const Tensor& counter = claim(request_.steps[steps_taken_++], label, true);
   counter.expect_dtype(kTorch.float32);
   counter.expect_one_element();
   counter.expect_aligned();
@@ -221,7 +222,7 @@ const Tensor& Step::claim(AtenTensorHandle handle, Label label, bool written) {
 const Tensor& Step::next_state(const Parameter& p, const char* name) {
   const Label label{name, p.index};
   if (states_taken_ == request_.states.size()) label.refuse("a tensor", "the end of the list");
-  const Tensor& state = claim(request_.states[states_taken_++].get(), label, true);
+  const Tensor& state = claim(request_.states[states_taken_++], label, true);
   state.expect_device(p.param.device);
   return state;
 }

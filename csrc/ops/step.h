@@ -50,7 +50,7 @@ class Step {
   void add_dense_grad(Parameter& p, FormatId format);
   void add_counter(Parameter& p);
 
-  static bool is_sparse(const Handle& tensor);
+  static bool is_sparse(AtenTensorHandle tensor);
   void add_rows(Parameter& p);
   void add_sparse_grad(Parameter& p, FormatId format);
 

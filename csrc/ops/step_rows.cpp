@@ -6,9 +6,9 @@
 
 namespace fused_optim::ops {
 
-bool Step::is_sparse(const Handle& tensor) {
+bool Step::is_sparse(AtenTensorHandle tensor) {
   int32_t layout = 0;
-  aoti_torch_get_layout(tensor.get(), &layout);
+  aoti_torch_get_layout(tensor, &layout);
   return layout == kTorch.sparse_coo;
 }
 
@@ -54,7 +54,7 @@ void Step::add_sparse_grad(Parameter& p, FormatId format) {
         .get();
   };
   // Coalescing makes the rows distinct, so no two threads step the same one.
-  const AtenTensorHandle grad = part("aten::coalesce", request_.grads[p.index].get());
+  const AtenTensorHandle grad = part("aten::coalesce", request_.grads[p.index]);
   const Tensor& indices = claim(part("aten::_indices", grad), label, false);
   const Tensor& values = claim(part("aten::_values", grad), label, p.work.controls.unscales);
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from . import _dtensor
+from ._loan import lend
 from ._settings import (
     BFLOAT16_STATES,
     FIRST_NUMBER,
@@ -122,15 +122,6 @@ def as_tensor(name: str, value: Number | None) -> Tensor | None:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
-def _lacks_a_version(params: Sequence[Tensor]) -> bool:
-    """The quickest test for an inference tensor."""
-    try:
-        sum(map(attrgetter("_version"), params))
-    except RuntimeError:
-        return True
-    return False
-
-
 def run_step(
     op: Any,
     operands: Operands,
@@ -154,12 +145,9 @@ def run_step(
         None if isinstance(found_inf, int) and found_inf == 0 else as_tensor("found_inf", found_inf)
     )
 
-    def call(grads: Sequence[Tensor], may_hold_inference_tensors: bool = True) -> None:
+    def call(lists: Iterable[Sequence[Tensor]], loan: int = 0) -> None:
         op(
-            operands.params,
-            grads,
-            operands.states,
-            operands.steps,
+            *lists,
             groups.sizes,
             groups.rows,
             numbers[: len(groups.lrs)],
@@ -173,20 +161,26 @@ def run_step(
             scale,
             skip,
             grad_norm,
-            may_hold_inference_tensors,
+            loan,
         )
 
+    lists = [operands.params, operands.grads, operands.states, operands.steps]
     if torch.compiler.is_compiling():
         with torch.no_grad():
-            return call(operands.grads)
+            return call(lists)
 
-    try:
-        call(operands.grads, _lacks_a_version(operands.params))
-    except RuntimeError:
-        # Autograd can leave a complex gradient lazily conjugated, which torch refuses to pass on.
-        if scale is not None or not any(grad.is_conj() or grad.is_neg() for grad in operands.grads):
-            raise
-        call([grad.resolve_conj().resolve_neg() for grad in operands.grads])
+    controls = [tensor for tensor in (scale, skip, grad_norm) if tensor is not None]
+    if loan := lend(*lists, [*number_tensors, *operands.masks, *controls]):
+        call(((), (), (), ()), id(loan))
+    else:
+        try:
+            call(lists)
+        except RuntimeError:
+            # Autograd can leave a gradient lazily conjugated, which torch refuses to pass on.
+            if scale is not None or not any(g.is_conj() or g.is_neg() for g in operands.grads):
+                raise
+            lists[1] = [grad.resolve_conj().resolve_neg() for grad in operands.grads]
+            call(lists)
     increment_version(params)
     if operands.has_dtensors:
         increment_version(operands.params)

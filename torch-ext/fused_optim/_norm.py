@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from . import _dtensor
+from ._loan import lend
 from ._native import expect_list, expect_tensors
 from ._ops import ops
+
+_grad_norm = ops.grad_norm.default
 
 
 def grad_norm(grads: Sequence[Tensor]) -> Tensor:
@@ -28,7 +31,8 @@ def grad_norm(grads: Sequence[Tensor]) -> Tensor:
 
 
 def local_norm(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
-    norm: Tensor = ops.grad_norm.default(grads, grad_scale)
+    loan = lend(grads, () if grad_scale is None else (grad_scale,))
+    norm: Tensor = _grad_norm((), grad_scale, id(loan)) if loan else _grad_norm(grads, grad_scale)
     return norm
 
 
