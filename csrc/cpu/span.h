@@ -21,12 +21,16 @@ struct InMemory {
   using WeightCell = Unaligned<T>;
 };
 
-template <class T>
+// Where a prefetch puts its line. The first level has room for few misses at once, which halves
+// the speed of a step on some processors. It is the better one for a single stream.
+enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
+
+template <Cache Level = kSecondLevel, class T>
 FO_INLINE void prefetch(const T* array, int64_t first, int count) {
   // Integers, because the address may lie beyond the array.
   const uintptr_t begin = uintptr_t(array) + uintptr_t(first) * sizeof(T);
   for (uintptr_t offset = 0; offset < count * sizeof(T); offset += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(begin + offset));
+    __builtin_prefetch(reinterpret_cast<const void*>(begin + offset), 0, Level);
   }
 }
 

@@ -74,7 +74,7 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   uint16_t visible[kMaxTileRows];
   const int count = list_visible_rows(selection, tile, visible);
 
-  const int rows_ahead = tile.columns < 16 ? 16 : 6;
+  const int rows_ahead = tile.columns < 16 ? 48 : 12;
   const bool merges_rows = !row_steps && !selection.row_indices;
   auto plan = tensor_plan;
   for (int listed = 0, prefetched = 0, run; listed < count; listed += run) {
@@ -123,7 +123,7 @@ FO_TARGET double sum_tile(const NormInput& input, int64_t tile) {
   for (int run = 0; run < count; run += kRun) {
     Real sums[kLanes] = {};
     for (int first = run; first < smaller(run + kRun, count); first += kLanes) {
-      prefetch(data, first + kRun, kLanes);
+      prefetch<kFirstLevel>(data, first + kRun, kLanes);
       const int lanes = smaller(kLanes, count - first);
       FO_INDEPENDENT
       for (int lane = 0; lane < lanes; ++lane) {
