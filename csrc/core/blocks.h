@@ -35,15 +35,16 @@ class SquareGrid {
   FO_INLINE float scale() const { return float_of(point(kTopCode) | (shift_ - kFinestShift)); }
 
   FO_INLINE float decode(uint32_t code) const {
-    return float_of(choose(code > kTopCode, kInfinity, choose(code == 0, 0u, point(code))));
+    // As an exponent, code 0 is zero and code 255 is infinity.
+    return float_of(choose(code - 1 < kTopCode, point(code), code << 23));
   }
 
   // A value below the grid rounds up, never to zero: that can only shorten an update.
   FO_INLINE uint32_t encode(float value, uint32_t noise) const {
     const uint32_t bits = bits_of(value);
-    const int32_t lowest = larger(int32_t(point(1)), int32_t(spacing_));
-    const int32_t rounded = larger(int32_t(bits + noise * (spacing_ >> 16)), lowest);
-    const uint32_t code = (uint32_t(rounded) - origin_) >> shift_;
+    const int32_t lowest = larger(int32_t(point(1)), int32_t(spacing_)) - int32_t(origin_);
+    const int32_t rounded = int32_t(bits + noise * (spacing_ >> 16) - origin_);
+    const uint32_t code = larger(rounded, lowest) >> shift_;
     return choose(bits >= kInfinity, kTopCode + 1, choose(bits == 0, 0u, code));
   }
 

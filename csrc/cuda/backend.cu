@@ -51,7 +51,7 @@ int64_t step_workspace_bytes(size_t jobs) {
 
 Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
            Queue queue) {
-  const int64_t tile_elements = dense_tile_elements(batch);
+  const int64_t tile_elements = batch.by_rows ? 0 : dense_tile_elements(batch);
   auto* index = static_cast<TaskIndex*>(queue.workspace);
   // Launches share the workspace; the stream keeps them in order.
   Table table{index, reinterpret_cast<Task*>(index + 1), 0};

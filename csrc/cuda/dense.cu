@@ -19,6 +19,16 @@ constexpr int resident_threads() {
   return Format::kHasResidual ? 1024 : kMostResident;
 }
 
+// Asks for the tile of a block that is about to start. Requests for whole tiles, in order, keep the
+// memory busier than the threads' loads do. From 1,000 tiles ahead, tiles are evicted unused.
+template <class Rule, class Format>
+__device__ __forceinline__ void prefetch_later_tile(const Arrays<Rule, Format>& arrays,
+                                                    int64_t first, int64_t size) {
+  constexpr int kTilesAhead = 128, kTile = kTileElements<Format>;
+  const int64_t later = first + kTilesAhead * kTile;
+  if (threadIdx.x == 0 && later + kTile <= size) arrays.prefetch(later, kTile);
+}
+
 template <class Rule, class Format>
 __global__ void __launch_bounds__(kThreads, resident_threads<Rule, Format>() / kThreads)
     dense_step(const Table table) {
@@ -31,6 +41,7 @@ __global__ void __launch_bounds__(kThreads, resident_threads<Rule, Format>() / k
       int64_t(blockIdx.x - job.first_tile) * kTileElements<Format> + threadIdx.x / kWarp * kRun;
   const int64_t remaining = job.size - first;
   if (plan.skipped || remaining <= 0) return;
+  prefetch_later_tile(arrays, first, job.size);
   if (job.aligned && remaining >= kRun) {
     step_whole_run(arrays, plan, first);
   } else {

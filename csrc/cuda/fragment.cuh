@@ -28,6 +28,18 @@ struct Arrays {
       scales[k] = Format::kBlockwise ? job.array<float>(kScale + k) : nullptr;
     }
   }
+
+  __device__ __forceinline__ void prefetch(int64_t first, int count) const {
+    prefetch_to_l2(weights + first, count);
+    if constexpr (Format::kHasResidual) prefetch_to_l2(residuals + first, count);
+    FO_UNROLL
+    for (int k = 0; k < Rule::kStates; ++k) prefetch_to_l2(states[k] + first, count);
+    if (narrow_grad) {
+      prefetch_to_l2(static_cast<typename Format::NarrowGrad::Bits*>(grads) + first, count);
+    } else {
+      prefetch_to_l2(static_cast<typename Format::Real*>(grads) + first, count);
+    }
+  }
 };
 
 // The neighbouring threads that hold one block of 8-bit states.

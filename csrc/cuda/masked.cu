@@ -32,18 +32,6 @@ __device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, in
     asm volatile("prefetch.global.L2 [%0];" ::"l"(mask + row));
 }
 
-template <class Format, class Access>
-__device__ __forceinline__ void step_pack(const Arrays<SelectiveRule, Format>& arrays,
-                                          const PlanFor<SelectiveRule, typename Format::Real>& plan,
-                                          Access access) {
-  Fragment<SelectiveRule, Format, WarpShape<Format>::kPack> fragment;
-  fragment.load(arrays, access);
-  fragment.load_grads(arrays, access);
-  if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
-  fragment.template step<false>(plan, access);
-  fragment.store(arrays, access);
-}
-
 template <class Format>
 __global__ void __launch_bounds__(kRowThreads,
                                   (WarpShape<Format>::kWidest == 4 ? kMostResident : 768) /
@@ -54,7 +42,10 @@ __global__ void __launch_bounds__(kRowThreads,
   const Job& job = task.job;
   const RowTile tile(job);
   const int lane = threadIdx.x % kWarp;
-  const int own_first = threadIdx.x * kWord;
+  // At each turn the block's warps work side by side, which the memory serves faster.
+  const int turn = lane / kWordsPerTurn, warp = threadIdx.x / kWarp;
+  const int own_first =
+      ((turn * (kRowThreads / kWarp) + warp) * kWordsPerTurn + lane % kWordsPerTurn) * kWord;
   const uint8_t* mask = job.array<uint8_t>(kMask) + tile.first_candidate;
   prefetch_later_mask(mask, tile, job.candidates - tile.first_candidate);
   const uint32_t own_bits = visible_bits(mask, tile, own_first);
@@ -78,9 +69,9 @@ __global__ void __launch_bounds__(kRowThreads,
     const uint32_t chosen = __shfl_sync(kAllLanes, own_bits, owner) >> offset & ((1u << kPack) - 1);
     if (from_own == 0 || chosen == 0) continue;
     if (first + kPack <= whole_end) {
-      step_pack(arrays, plan, Chosen<kPack, true>{tile.start + first, chosen});
+      step_pack<false>(arrays, plan, Chosen<kPack, true>{tile.start + first, chosen});
     } else {
-      step_pack(arrays, plan, Chosen<kPack, false>{tile.start + first, chosen});
+      step_pack<false>(arrays, plan, Chosen<kPack, false>{tile.start + first, chosen});
     }
   }
 }

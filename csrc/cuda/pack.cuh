@@ -10,6 +10,15 @@ struct Pack {
   InRegisters::Cell<T> at[N];
 };
 
+// A hint, given only on the architecture where it was measured. The bytes are a multiple of 16.
+template <class T>
+__device__ __forceinline__ void prefetch_to_l2(const T* first, int count) {
+#if __CUDA_ARCH__ == 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(uintptr_t(first) / 16 * 16),
+               "r"(int(count * sizeof(T))));
+#endif
+}
+
 // N neighbours in as few accesses as possible. They must be aligned and inside the array.
 template <int N>
 struct Whole {

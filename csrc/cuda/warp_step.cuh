@@ -16,10 +16,11 @@ struct WarpShape {
   static constexpr int kLanes = Format::kBlockwise ? kBlockSize / kPack : kWarp;
 };
 
-template <class Rule, class Format, class Access>
-__device__ __forceinline__ void step_packs(const Arrays<Rule, Format>& arrays,
-                                           const PlanFor<Rule, typename Format::Real>& plan,
-                                           Access access, bool inside) {
+// `inside` is false for a pack beyond the end, which only takes part in its block's shuffles.
+template <bool MaySkip, class Rule, class Format, class Access>
+__device__ __forceinline__ void step_pack(const Arrays<Rule, Format>& arrays,
+                                          const PlanFor<Rule, typename Format::Real>& plan,
+                                          Access access, bool inside = true) {
   using Shape = WarpShape<Format>;
   Fragment<Rule, Format, Shape::kPack> fragment;
   const uint64_t block = uint64_t(access.first) / kBlockSize;
@@ -33,7 +34,7 @@ __device__ __forceinline__ void step_packs(const Arrays<Rule, Format>& arrays,
   fragment.load_grads(arrays, access);
 
   if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
-  fragment.template step<true>(plan, access);
+  fragment.template step<MaySkip>(plan, access);
   fragment.store(arrays, access);
   if constexpr (Format::kBlockwise) {
     __syncwarp();  // every lane has read the old scales
@@ -50,7 +51,7 @@ __device__ __forceinline__ void step_whole_run(const Arrays<Rule, Format>& array
                                                const PlanFor<Rule, typename Format::Real>& plan,
                                                int64_t first) {
   constexpr int kPack = WarpShape<Format>::kPack;
-  step_packs(arrays, plan, Whole<kPack>{first + threadIdx.x % kWarp * kPack}, true);
+  step_pack<true>(arrays, plan, Whole<kPack>{first + threadIdx.x % kWarp * kPack});
 }
 
 // The first `count` elements of a run, at any alignment.
@@ -62,7 +63,7 @@ __device__ __forceinline__ void step_ragged_run(const Arrays<Rule, Format>& arra
   const int lane = threadIdx.x % kWarp, member = lane % Shape::kLanes;
   const int offset = (lane - member) * Shape::kPack + member;
   const Interleaved<Shape::kPack, Shape::kLanes> access{first + offset, count - offset};
-  step_packs(arrays, plan, access, access.remaining > 0);
+  step_pack<true>(arrays, plan, access, access.remaining > 0);
 }
 
 }  // namespace fused_optim::cuda
