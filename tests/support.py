@@ -33,6 +33,18 @@ PRECISIONS = {
     "master_bfloat16": {"master_weights": True, "state_dtype": torch.bfloat16},
     "master_int8": {"master_weights": True, "state_dtype": torch.int8},
 }
+# Every pair of weight and state storage that the classes reach, and those of SelectiveAdam.
+FORMATS = [
+    *((dtype, {}) for dtype in FLOATS),
+    (torch.float16, PRECISIONS["float32_states"]),
+    *((torch.float32, PRECISIONS[name]) for name in ("bfloat16_states", "int8")),
+    *((torch.bfloat16, options) for options in PRECISIONS.values()),
+]
+ROW_FORMATS = [
+    (dtype, options)
+    for dtype, options in FORMATS
+    if "master_weights" not in options and options.get("state_dtype") in (None, torch.float32)
+]
 
 
 def randn(shape, device="cpu", dtype=torch.float32):

@@ -2,21 +2,9 @@
 
 import pytest
 import torch
-from support import FLOATS, PRECISIONS, assert_close, make_params, optim, set_grads, twins
+from support import FORMATS, ROW_FORMATS, assert_close, make_params, optim, set_grads, twins
 
 pytestmark = pytest.mark.cuda
-
-FORMATS = [
-    *((dtype, {}) for dtype in FLOATS),
-    (torch.float16, PRECISIONS["float32_states"]),
-    *((torch.float32, PRECISIONS[name]) for name in ("bfloat16_states", "int8")),
-    *((torch.bfloat16, options) for options in PRECISIONS.values()),
-]
-ROW_FORMATS = [
-    (dtype, options)
-    for dtype, options in FORMATS
-    if "master_weights" not in options and options.get("state_dtype") in (None, torch.float32)
-]
 
 
 def on_both_devices(dtype, shapes):
@@ -31,7 +19,7 @@ def on_both_devices(dtype, shapes):
     ("name", "extra"), [("Adam", {}), ("AdamW", {"amsgrad": True}), ("Adan", {})]
 )
 def test_dense_and_norm_kernels_follow_the_cpu(name, extra, dtype, options):
-    pair = on_both_devices(dtype, [(1,), (0,), (129,), (2048,), (9001,)])
+    pair = on_both_devices(dtype, [(1,), (0,), (129,), (2048,), (133_001,)])
     for params in pair:
         getattr(optim, name)(
             params, lr=0.2, eps=1e-3, max_grad_norm=50.0, **extra, **options

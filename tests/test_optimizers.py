@@ -18,6 +18,10 @@ from support import (
     twins,
 )
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from benchmarks.peers import timm_adan
 
@@ -111,6 +115,33 @@ def test_closure_hooks_names_and_profile(device, name):
     names = {event.name.split("::")[-1] for event in profile.events()}
     op = {"Adan": "adan_step", "SelectiveAdam": "selective_adam_step"}.get(name, "adam_step")
     assert {f"Optimizer.step#{name}.step", op} <= names
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+    ids=["pre", "post", "global pre", "global post"],
+)
+@pytest.mark.parametrize("name", ALL)
+def test_each_kind_of_hook_runs_by_itself_until_it_is_removed(name, register):
+    optimizer, calls = getattr(optim, name)(make_params("cpu", shapes=[(2,)])), []
+    train(optimizer, steps=1)
+    with register(optimizer, lambda own, *_: calls.append(own)):
+        train(optimizer, steps=2)
+    train(optimizer, steps=1)
+    assert calls == [optimizer] * 2
+
+
+def test_a_step_without_hooks_has_its_label_in_a_profile():
+    optimizer = optim.AdamW(make_params("cpu", shapes=[(2,)]))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(optimizer, steps=1)
+    assert [event.name for event in profile.events()].count("Optimizer.step#AdamW.step") == 1
 
 
 SCHEDULERS = {

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     FLOATS,
+    FORMATS,
     PRECISIONS,
+    ROW_FORMATS,
     assert_same_bits,
     bits,
     make_params,
@@ -203,15 +205,13 @@ def fingerprint():
     """A hash of what every CPU kernel computes."""
     torch.manual_seed(0)
     digest = hashlib.sha256()
-    cases = [(dtype, {}) for dtype in FLOATS] + [(torch.float16, PRECISIONS["float32_states"])]
-    cases += [(dtype, options) for dtype in FLOATS[:2] for options in PRECISIONS.values()]
-    for dtype, options in cases:
+    for dtype, options in FORMATS:
         rules = [
             (optim.Adam, {"weight_decay": 0.1}),
             (optim.AdamW, {"amsgrad": True}),
             (optim.Adan, {"max_grad_norm": 1.0}),
         ]
-        if "master_weights" not in options and options.get("state_dtype") in (None, torch.float32):
+        if (dtype, options) in ROW_FORMATS:
             rules.append((optim.SelectiveAdam, {"bias_correction": "per_row"}))
         for cls, extra in rules:
             optimizer = cls(make_params("cpu", dtype, [(3,), (700, 101)]), **options, **extra)

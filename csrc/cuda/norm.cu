@@ -75,7 +75,9 @@ template <size_t Bytes>
 __global__ void __launch_bounds__(kThreads)
     sum_squares(const __grid_constant__ Inputs<Bytes> inputs) {
   const InputsHeader& header = inputs.header;
-  const uint32_t begin = blockIdx.x * header.tiles_per_block;
+  // Backwards, which leaves the gradients that the update reads first in the cache.
+  const uint32_t block = gridDim.x - 1 - blockIdx.x;
+  const uint32_t begin = block * header.tiles_per_block;
   const uint32_t end = smaller(begin + header.tiles_per_block, header.tiles);
   int index = 0;
   for (int beyond = header.count; beyond - index > 1;) {
@@ -94,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
                                                    : sum_tile<Float64>(input, tile);
   }
   sum = sum_over_block<kThreads>(sum);
-  if (threadIdx.x == 0) header.sums[blockIdx.x] = sum;
+  if (threadIdx.x == 0) header.sums[block] = sum;
 }
 
 constexpr int kFinishThreads = 1024;

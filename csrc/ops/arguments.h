@@ -4,7 +4,7 @@
 
 #include <torch/csrc/stable/stableivalue_conversions.h>
 
-#include "tensor.h"
+#include "tensor_list.h"
 
 namespace fused_optim::ops {
 
@@ -18,12 +18,18 @@ class Arguments {
     return torch::stable::detail::to<T>(*next_++);
   }
 
-  Handle optional_tensor() {
-    return Handle(value<std::optional<AtenTensorHandle>>().value_or(nullptr));
+  // A list of none or one.
+  TensorList optional_tensor() {
+    std::vector<Handle> handles;
+    if (const auto given = value<std::optional<AtenTensorHandle>>()) handles.emplace_back(*given);
+    return TensorList(std::move(handles));
   }
 
-  std::vector<Handle> tensors() { return list<Handle, AtenTensorHandle>(); }
+  TensorList tensors() { return TensorList(list<Handle, AtenTensorHandle>()); }
+  std::vector<int64_t> integers() { return list<int64_t>(); }
+  std::vector<double> reals() { return list<double>(); }
 
+ private:
   template <class T, class Stored = T>
   std::vector<T> list() {
     const auto handle = value<StableListHandle>();
@@ -40,7 +46,6 @@ class Arguments {
     return items;
   }
 
- private:
   StableIValue* next_;
 };
 

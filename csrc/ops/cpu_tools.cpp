@@ -9,10 +9,10 @@ namespace fused_optim::ops {
 
 void convert_blocks(StableIValue* stack, uint64_t, uint64_t) {
   Arguments arguments(stack);
-  const std::vector<Handle> values = arguments.tensors();
-  const std::vector<Handle> codes = arguments.tensors();
-  const std::vector<Handle> scales = arguments.tensors();
-  const std::vector<int64_t> squares = arguments.list<int64_t>();
+  const TensorList values = arguments.tensors();
+  const TensorList codes = arguments.tensors();
+  const TensorList scales = arguments.tensors();
+  const std::vector<int64_t> squares = arguments.integers();
   const bool packs = arguments.value<bool>();
 
   // The format depends only on which states are second moments, so any rule that agrees will do.
@@ -33,8 +33,8 @@ void convert_blocks(StableIValue* stack, uint64_t, uint64_t) {
   std::vector<Tensor> tensors;
   tensors.reserve(3 * squares.size());
   OverlapCheck overlaps(tensors.capacity());
-  const auto flat = [&](const Handle& handle, Label label, int32_t dtype, int64_t length) {
-    const Tensor& tensor = tensors.emplace_back(handle.get(), label);
+  const auto flat = [&](AtenTensorHandle handle, Label label, int32_t dtype, int64_t length) {
+    const Tensor& tensor = tensors.emplace_back(handle, label);
     tensor.expect_device(Device::cpu());
     tensor.expect_dtype(dtype);
     tensor.expect_aligned();
@@ -44,7 +44,7 @@ void convert_blocks(StableIValue* stack, uint64_t, uint64_t) {
     return static_cast<void*>(tensor.data);
   };
   cpu::BlockArrays arrays{};
-  arrays.size = Tensor(values[0].get(), {"values", 0}).numel;
+  arrays.size = Tensor(values[0], {"values", 0}).numel;
   for (int64_t k = 0; k < int64_t(squares.size()); ++k) {
     arrays.values[k] =
         static_cast<float*>(flat(values[k], {"values", k}, kTorch.float32, arrays.size));

@@ -9,8 +9,9 @@ __attribute__((weak, visibility("default"))) void PyGILState_Release(int);
 
 namespace fused_optim::ops {
 
-InterpreterLock::~InterpreterLock() {
+void InterpreterLock::release() {
   if (taken_) PyGILState_Release(state_);
+  taken_ = false;
 }
 
 void InterpreterLock::take() {

@@ -1,5 +1,4 @@
-// Python's lock, for dropping many tensors at once. torch runs an op without it, and would
-// otherwise take and release it for each tensor that only Python still refers to.
+// Python's lock, which torch does not hold while it runs an op.
 #pragma once
 
 namespace fused_optim::ops {
@@ -8,8 +7,9 @@ class InterpreterLock {
  public:
   InterpreterLock() = default;
   InterpreterLock(const InterpreterLock&) = delete;
-  ~InterpreterLock();
+  ~InterpreterLock() { release(); }
   void take();
+  void release();
 
  private:
   bool taken_ = false;

@@ -3,6 +3,7 @@
 
 #include "backends.h"
 #include "dtypes.h"
+#include "loan.h"
 #include "ops.h"
 
 namespace fused_optim::ops {
@@ -13,21 +14,9 @@ struct DeviceInputs {
   std::vector<NormInput> inputs;
 };
 
-}  // namespace
-
-void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
-  Arguments arguments(stack);
-  const std::vector<Handle> given = arguments.tensors();
-  const Handle scale_handle = arguments.optional_tensor();
-  const int64_t loan = arguments.value<int64_t>();
-  TensorList grads;
-  {
-    InterpreterLock lock;
-    if (loan != 0) lock.take();
-    grads = lent_or_given(loan, 0, given);
-  }
+Handle norm_of(const TensorList& grads, const TensorList& scale) {
   std::optional<Tensor> grad_scale;
-  if (scale_handle) grad_scale.emplace(scale_handle.get(), Label{"grad_scale"});
+  if (!scale.empty()) grad_scale.emplace(scale[0], Label{"grad_scale"});
 
   Staging staging;
   std::vector<DeviceInputs> devices;
@@ -68,7 +57,23 @@ void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
     run_norm(device, inputs, output);
     sum = std::move(next);
   }
-  stack[0] = torch::stable::detail::from(sum.release());
+  return sum;
+}
+
+}  // namespace
+
+void grad_norm(StableIValue* stack, uint64_t, uint64_t) {
+  Arguments arguments(stack);
+  const TensorList grads = arguments.tensors(), scale = arguments.optional_tensor();
+  stack[0] = torch::stable::detail::from(norm_of(grads, scale).release());
+}
+
+void grad_norm_lent(StableIValue* stack, uint64_t, uint64_t) {
+  Loan loan(stack);
+  const TensorList grads = loan.tensors(), scale = loan.optional_tensor();
+  std::optional<AtenTensorHandle> norm;
+  if (loan.close()) norm = norm_of(grads, scale).release();
+  stack[0] = torch::stable::detail::from(norm);
 }
 
 }  // namespace fused_optim::ops

@@ -9,9 +9,17 @@ void adam_step(StableIValue* stack, uint64_t, uint64_t);
 void adan_step(StableIValue* stack, uint64_t, uint64_t);
 void selective_adam_step(StableIValue* stack, uint64_t, uint64_t);
 void grad_norm(StableIValue* stack, uint64_t, uint64_t);
-void find_dispatch_keys(StableIValue* stack, uint64_t, uint64_t);
-void are_plain(StableIValue* stack, uint64_t, uint64_t);
 void convert_blocks(StableIValue* stack, uint64_t, uint64_t);
 void cpu_instruction_set(StableIValue* stack, uint64_t, uint64_t);
+
+// The same with their arguments on loan. They return None, having done nothing, unless all are
+// plain.
+void adam_step_lent(StableIValue* stack, uint64_t, uint64_t);
+void adan_step_lent(StableIValue* stack, uint64_t, uint64_t);
+void selective_adam_step_lent(StableIValue* stack, uint64_t, uint64_t);
+void grad_norm_lent(StableIValue* stack, uint64_t, uint64_t);
+
+// The word of a TensorImpl that holds its dispatch keys, or -1 if tensors cannot be lent.
+void find_dispatch_keys(StableIValue* stack, uint64_t, uint64_t);
 
 }  // namespace fused_optim::ops

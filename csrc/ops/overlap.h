@@ -13,8 +13,7 @@ class OverlapCheck {
   void add(const Tensor& tensor, bool written) {
     if (tensor.numel == 0) return;
     if (written && !tensor.contiguous) refuse_self_overlap(tensor);
-    claims_.push_back(
-        {uintptr_t(tensor.data), uintptr_t(tensor.data) + tensor.extent, &tensor, written});
+    claims_.emplace_back(tensor, written);
   }
 
   void finish() const;
@@ -22,6 +21,11 @@ class OverlapCheck {
  private:
   // Devices share one address space, so addresses alone tell tensors apart.
   struct Claim {
+    Claim(const Tensor& tensor, bool written)
+        : begin(uintptr_t(tensor.data)),
+          end(begin + tensor.extent),
+          tensor(&tensor),
+          written(written) {}
     uintptr_t begin, end;
     const Tensor* tensor;
     bool written;

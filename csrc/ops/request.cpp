@@ -30,30 +30,6 @@ void expect_length(const char* name, size_t length, size_t wanted) {
     Label{name}.refuse("length " + std::to_string(wanted), std::to_string(length));
 }
 
-Request::Request(Arguments arguments)
-    : given_{arguments.tensors(), arguments.tensors(), arguments.tensors(), arguments.tensors()},
-      group_sizes(arguments.list<int64_t>()),
-      group_settings(arguments.list<int64_t>()),
-      lrs(arguments.list<double>()),
-      settings(arguments.list<double>()),
-      flags(arguments.list<int64_t>()),
-      seeds(arguments.list<int64_t>()),
-      number_tensors(arguments.tensors()),
-      number_places(arguments.list<int64_t>()),
-      noise_ids(arguments.list<int64_t>()),
-      masks(arguments.tensors()),
-      grad_scale(arguments.optional_tensor()),
-      found_inf(arguments.optional_tensor()),
-      grad_norm(arguments.optional_tensor()),
-      loan(arguments.value<int64_t>()) {
-  InterpreterLock lock;
-  if (loan != 0) lock.take();
-  params = lent_or_given(loan, 0, given_[0]);
-  grads = lent_or_given(loan, 1, given_[1]);
-  states = lent_or_given(loan, 2, given_[2]);
-  steps = lent_or_given(loan, 3, given_[3]);
-}
-
 void Request::validate(uint32_t allowed_flags) {
   expect_length("grads", grads.size(), params.size());
   expect_length("group_settings", group_settings.size(), group_sizes.size());
@@ -90,15 +66,15 @@ void Request::validate(uint32_t allowed_flags) {
   tensor_at_.resize(lrs.size() + settings.size());
   for (int64_t i = 0; i < int64_t(number_tensors.size()); ++i) {
     expect_below({"number_places", i}, number_places[i], tensor_at_.size());
-    tensor_at_[number_places[i]] = add_number(number_tensors[i], number_label(number_places[i]));
+    tensor_at_[number_places[i]] = add_number(number_tensors, i, number_label(number_places[i]));
   }
-  grad_scale_ = add_number(grad_scale, {"grad_scale"});
-  found_inf_ = add_number(found_inf, {"found_inf"});
-  grad_norm_ = add_number(grad_norm, {"grad_norm"});
+  grad_scale_ = add_number(grad_scale, 0, {"grad_scale"});
+  found_inf_ = add_number(found_inf, 0, {"found_inf"});
+  grad_norm_ = add_number(grad_norm, 0, {"grad_norm"});
 }
 
-const Tensor* Request::add_number(const Handle& handle, Label label) {
-  return handle ? &numbers_.emplace_back(handle.get(), label) : nullptr;
+const Tensor* Request::add_number(const TensorList& list, size_t index, Label label) {
+  return index < list.size() ? &numbers_.emplace_back(list[index], label) : nullptr;
 }
 
 Label Request::number_label(size_t place) const {
@@ -124,7 +100,7 @@ Settings Request::settings_for(const NumberReader& reader, size_t group) const {
     result.sources[setting] = number.source;
   }
   const bool clips = result.sources[kMaxGradNorm] != Source::kValue || result[kMaxGradNorm] != 0;
-  if ((clips || result.has(kSkipNonfinite)) && !grad_norm) {
+  if ((clips || result.has(kSkipNonfinite)) && grad_norm.empty()) {
     Label{"grad_norm"}.refuse("a tensor, for max_grad_norm or skip_nonfinite", "None");
   }
   return result;

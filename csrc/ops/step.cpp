@@ -69,7 +69,7 @@ void Step::run() {
 void Step::add_parameter(int64_t index, size_t group) {
   const Tensor& param = claim(request_.params[index], {"params", index}, true);
   // An inference tensor is never lent.
-  if (request_.loan == 0) param.expect_updatable();
+  if (!request_.params.is_lent()) param.expect_updatable();
   const size_t row = request_.group_settings[group];
   Parameter p{index, param, work_on(param.device), uint32_t(request_.flags[row]), nullptr, {}};
   const RuleId rule = p.flags & kAmsgrad ? RuleId::kAmsgrad : rule_;

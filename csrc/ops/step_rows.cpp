@@ -27,7 +27,7 @@ void Step::add_rows(Parameter& p) {
 
   if (!request_.masks.empty()) {
     const bool shared = request_.masks.size() == 1;
-    const Tensor& mask = claim(request_.masks[shared ? 0 : p.index].get(), {"mask"}, false);
+    const Tensor& mask = claim(request_.masks[shared ? 0 : p.index], {"mask"}, false);
     expect_one_per_row(mask, "");
     if (mask.is_complex()) mask.label.refuse("a real dtype", dtype_name(mask.dtype));
     if (!shared || !p.work.mask) {

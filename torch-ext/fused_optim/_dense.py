@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _dtensor
 from ._checks import expect_betas
+from ._hooks import hooked_on_demand
 from ._layout import Layout, precision_flags
 from ._optimizer import Closure, FusedOptimizer, evaluate
 from ._settings import MAXIMIZE, SKIP_NONFINITE, Settings, flag, signed_seed
@@ -30,6 +31,7 @@ DENSE_KEYS = (
 
 
 class DenseOptimizer(FusedOptimizer):
+    @hooked_on_demand
     def step(self, closure: Closure | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns the closure's loss."""
         loss = evaluate(closure)

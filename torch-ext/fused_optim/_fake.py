@@ -22,7 +22,7 @@ def _refuse_meta(op: str, *arguments: Any) -> None:
         getattr(ops, op).default.redispatch(cpu, *arguments)
 
 
-def _grad_norm(grads: Sequence[Tensor], grad_scale: Tensor | None, loan: int = 0) -> Tensor:
+def _grad_norm(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
     _refuse_meta("grad_norm", grads, grad_scale)
     is_double = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
     dtype = torch.float64 if is_double else torch.float32

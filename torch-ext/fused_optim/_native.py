@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from . import _dtensor
-from ._loan import lend
+from ._loan import call_lent
 from ._settings import (
     BFLOAT16_STATES,
     FIRST_NUMBER,
@@ -145,42 +145,37 @@ def run_step(
         None if isinstance(found_inf, int) and found_inf == 0 else as_tensor("found_inf", found_inf)
     )
 
-    def call(lists: Iterable[Sequence[Tensor]], loan: int = 0) -> None:
-        op(
-            *lists,
-            groups.sizes,
-            groups.rows,
-            numbers[: len(groups.lrs)],
-            numbers[len(groups.lrs) :],
-            [settings.flags for settings in groups.settings],
-            [settings.seed for settings in groups.settings],
-            number_tensors,
-            number_places,
-            operands.noise_ids,
-            operands.masks,
-            scale,
-            skip,
-            grad_norm,
-            loan,
-        )
-
-    lists = [operands.params, operands.grads, operands.states, operands.steps]
+    lists: list[Sequence[Any]] = [
+        operands.params,
+        operands.grads,
+        operands.states,
+        operands.steps,
+        groups.sizes,
+        groups.rows,
+        numbers[: len(groups.lrs)],
+        numbers[len(groups.lrs) :],
+        [settings.flags for settings in groups.settings],
+        [settings.seed for settings in groups.settings],
+        number_tensors,
+        number_places,
+        operands.noise_ids,
+        operands.masks,
+    ]
+    controls = (scale, skip, grad_norm)
     if torch.compiler.is_compiling():
         with torch.no_grad():
-            return call(lists)
+            op(*lists, *controls)
+        return
 
-    controls = [tensor for tensor in (scale, skip, grad_norm) if tensor is not None]
-    if loan := lend(*lists, [*number_tensors, *operands.masks, *controls]):
-        call(((), (), (), ()), id(loan))
-    else:
+    if not call_lent(op, lists, controls):
         try:
-            call(lists)
+            op(*lists, *controls)
         except RuntimeError:
             # Autograd can leave a gradient lazily conjugated, which torch refuses to pass on.
             if scale is not None or not any(g.is_conj() or g.is_neg() for g in operands.grads):
                 raise
-            lists[1] = [grad.resolve_conj().resolve_neg() for grad in operands.grads]
-            call(lists)
+            resolved = [grad.resolve_conj().resolve_neg() for grad in operands.grads]
+            op(operands.params, resolved, *lists[2:], *controls)
     increment_version(params)
     if operands.has_dtensors:
         increment_version(operands.params)

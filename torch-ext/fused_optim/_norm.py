@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _dtensor
-from ._loan import lend
+from ._loan import call_lent
 from ._native import expect_list, expect_tensors
 from ._ops import ops
 
@@ -31,9 +31,8 @@ def grad_norm(grads: Sequence[Tensor]) -> Tensor:
 
 
 def local_norm(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:
-    loan = lend(grads, () if grad_scale is None else (grad_scale,))
-    norm: Tensor = _grad_norm((), grad_scale, id(loan)) if loan else _grad_norm(grads, grad_scale)
-    return norm
+    norm: Tensor | None = call_lent(_grad_norm, [grads], [grad_scale])
+    return _grad_norm(grads, grad_scale) if norm is None else norm
 
 
 def _sum_partials(grad: Any) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._checks import expect_betas
+from ._hooks import hooked_on_demand
 from ._layout import Layout, precision_flags
 from ._native import operands_from_lists, run_step
 from ._ops import ops
@@ -136,6 +137,7 @@ class SelectiveAdam(FusedOptimizer):
         }
         super().__init__(params, defaults)
 
+    @hooked_on_demand
     def step(  # type: ignore[override]
         self, visibility_mask: Tensor | Closure | None = None, closure: Closure | None = None
     ) -> Any:

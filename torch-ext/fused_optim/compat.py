@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _adam, _adan, _dtensor, _layout, _native, _selective, _settings
+from . import _adam, _adan, _dtensor, _hooks, _layout, _native, _selective, _settings
 from ._optimizer import Params
 from ._settings import Number
 
@@ -241,6 +241,7 @@ class SparseGaussianAdam(_selective.SelectiveAdam):
     def __init__(self, params: Params, lr: Number, eps: float) -> None:
         super().__init__(params, lr=lr, eps=eps, bias_correction="none")
 
+    @_hooks.hooked_on_demand
     def step(self, visibility: Tensor, N: int) -> None:  # type: ignore[override]
         """Steps the visible ones of the `N` Gaussians."""
         _native.expect_tensors("visibility", [visibility])
