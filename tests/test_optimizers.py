@@ -1,5 +1,6 @@
 """The classes, as training scripts use them."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -70,6 +71,27 @@ def test_hundreds_of_different_groups(device):
     ]
     train(*pair, steps=2)
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("betas", [tuple, list, lambda values: tuple(map(torch.tensor, values))])
+@pytest.mark.parametrize("modes", [contextlib.nullcontext, torch._C.DisableTorchFunction])
+def test_many_groups_of_few_kinds(device, betas, modes):
+    ours = make_params(device, shapes=[(5,)] * 50)
+    theirs = twins(ours, device="cpu")
+    optimizer, reference = (
+        cls([{"params": [p], "weight_decay": 3.0 * (i % 3)} for i, p in enumerate(params)])
+        for cls, params in ((optim.AdamW, ours), (torch.optim.AdamW, theirs))
+    )
+    for index in (20, 21, 49):
+        optimizer.param_groups[index]["betas"] = betas([0.5, 0.75])
+        reference.param_groups[index]["betas"] = (0.5, 0.75)
+    with (
+        modes(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        train(optimizer, reference, steps=3)
+    assert_close(ours, theirs, 1e-6)
+    assert "aten::eq" not in {event.name for event in profile.events()}
 
 
 def test_parameters_without_a_gradient_are_left_out(device):

@@ -108,13 +108,13 @@ def align_grads(params: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tens
             f"grads[{index}]: expected {describe(params[index])}, got {describe(grads[index])}"
         )
     global _last_agreeing
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and [placements, grad_placements] == _last_agreeing:
-        return grads
-    _refuse_partial(params, placements)
-    if placements == grad_placements:
+    is_eager, both = not torch.compiler.is_compiling(), [placements, grad_placements]
+    known = is_eager and both == _last_agreeing
+    if not known:
+        _refuse_partial(params, placements)
+    if known or placements == grad_placements:
         if is_eager:
-            _last_agreeing = [placements, grad_placements]
+            _last_agreeing = both
         return grads
     with torch.no_grad():
         return [

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from . import _checkpoint, _dtensor, _states
 from ._checkpoint import Entry, Group
 from ._checks import check_numbers
+from ._groups import distinct_groups
 from ._layout import Layout
 from ._native import Operands, as_tensor, expect_tensors, run_step
 from ._norm import distributed_norm, local_norm
@@ -93,24 +94,6 @@ class FusedOptimizer(Optimizer):
             self._check_group({**self.defaults, **param_group})
         _add_param_group(self, param_group)
 
-    def _distinct_groups(self) -> tuple[list[int], list[Group]]:
-        """One group for each set of options, and for every group the index of its like."""
-        groups = self.param_groups
-        if len(groups) == 1 or torch.compiler.is_compiling():
-            return list(range(len(groups))), groups
-        options = list(map(itemgetter(*self._option_keys), groups))
-        seen: dict[Any, int] = {}
-        try:
-            rows = [seen.setdefault(key, len(seen)) for key in options]
-        except TypeError:  # betas in a list
-            seen.clear()
-            place = self._option_keys.index("betas")
-            rows = [
-                seen.setdefault((*key[:place], *key[place], *key[place + 1 :]), len(seen))
-                for key in options
-            ]
-        return rows, [groups[rows.index(row)] for row in range(len(seen))]
-
     def _init_group(self) -> None:
         """Creates missing state. torch.compile runs a method of this name instead of tracing it."""
         for group in self.param_groups:
@@ -138,7 +121,7 @@ class FusedOptimizer(Optimizer):
             sizes = [sum(islice(remaining, size)) for size in sizes]
             params, grads = [params[i] for i in positions], [grads[i] for i in positions]
 
-        rows, distinct = self._distinct_groups()
+        rows, distinct = distinct_groups(self.param_groups, self._option_keys)
         groups = Groups(
             sizes,
             rows,
