@@ -21,8 +21,8 @@ struct InMemory {
   using WeightCell = Unaligned<T>;
 };
 
-// Where a prefetch puts its line. The first level has room for few misses at once, which halves
-// the speed of a step on some processors. It is the better one for a single stream.
+// Where a prefetch puts its line. For the many streams of a step, the first level is a third slower
+// on Zen 4. For the norm's one stream it is faster.
 enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
 
 template <Cache Level = kSecondLevel, class T>

@@ -20,7 +20,7 @@ constexpr int resident_threads() {
 }
 
 // Asks for the tile of a block that is about to start. Requests for whole tiles, in order, keep the
-// memory busier than the threads' loads do. From 1,000 tiles ahead, tiles are evicted unused.
+// memory busier than the threads' loads do. 1,000 tiles ahead is slower than no prefetch.
 template <class Rule, class Format>
 __device__ __forceinline__ void prefetch_later_tile(const Arrays<Rule, Format>& arrays,
                                                     int64_t first, int64_t size) {
@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads, resident_threads<Rule, Format>() / k
       int64_t(blockIdx.x - job.first_tile) * kTileElements<Format> + threadIdx.x / kWarp * kRun;
   const int64_t remaining = job.size - first;
   if (plan.skipped || remaining <= 0) return;
-  prefetch_later_tile(arrays, first, job.size);
+  // 8-bit states are bound by arithmetic.
+  if constexpr (!Format::kBlockwise) prefetch_later_tile(arrays, first, job.size);
   if (job.aligned && remaining >= kRun) {
     step_whole_run(arrays, plan, first);
   } else {

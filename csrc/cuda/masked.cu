@@ -11,16 +11,17 @@ constexpr int kWord = 32;
 
 // A bit for each of the tile's elements in the word that starts at `first`.
 __device__ uint32_t visible_bits(const uint8_t* mask, const RowTile& tile, int first) {
-  const auto ones_from = [](int bit) { return __funnelshift_lc(0, ~0u, bit); };
-  const int last_row = tile.row_of(smaller(first + kWord - 1, tile.elements - 1));
-  uint32_t bits = 0;
+  if (first >= tile.elements) return 0;
+  const int count = smaller(kWord, tile.elements - first), row = tile.row_of(first);
+  const uint8_t* visible = mask + row;
+  uint32_t bits = __ldg(visible) ? ~0u : 0;
+  // Each later row decides all bits from its own first on.
 #pragma unroll 4
-  for (int row = tile.row_of(first); row <= last_row; ++row) {
-    const int start = tile.first_element_of(row) - first;
-    const uint32_t own = ones_from(larger(start, 0)) & ~ones_from(start + tile.columns);
-    bits |= __ldg(mask + row) ? own : 0;
+  for (int start = tile.first_element_of(row + 1) - first; start < count; start += tile.columns) {
+    const uint32_t from_start = ~0u << start;
+    bits = __ldg(++visible) ? bits | from_start : bits & ~from_start;
   }
-  return bits;
+  return bits & ~0u >> (kWord - count);
 }
 
 // With few rows visible, a block's time goes to waiting for its mask. This asks for that of a

@@ -12,8 +12,7 @@ void grad_norm(StableIValue* stack, uint64_t, uint64_t);
 void convert_blocks(StableIValue* stack, uint64_t, uint64_t);
 void cpu_instruction_set(StableIValue* stack, uint64_t, uint64_t);
 
-// The same with their arguments on loan. They return None, having done nothing, unless all are
-// plain.
+// With their arguments on loan. Unless all of these are plain, they do nothing and return None.
 void adam_step_lent(StableIValue* stack, uint64_t, uint64_t);
 void adan_step_lent(StableIValue* stack, uint64_t, uint64_t);
 void selective_adam_step_lent(StableIValue* stack, uint64_t, uint64_t);
