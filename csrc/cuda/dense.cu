@@ -41,6 +41,9 @@ __global__ void __launch_bounds__(kThreads, resident_threads<Rule, Format>() / k
       int64_t(blockIdx.x - job.first_tile) * kTileElements<Format> + threadIdx.x / kWarp * kRun;
   const int64_t remaining = job.size - first;
   if (plan.skipped || remaining <= 0) return;
+  // The stream has pushed the table out of the cache, and at the next tensor all blocks would wait.
+  const bool nears_the_end = remaining < 1024 * kTileElements<Format>;
+  if (threadIdx.x / kWarp == 1 && nears_the_end && blockIdx.x % 16 == 0) table.prefetch_after(task);
   // 8-bit states are bound by arithmetic.
   if constexpr (!Format::kBlockwise) prefetch_later_tile(arrays, first, job.size);
   if (job.aligned && remaining >= kRun) {

@@ -45,6 +45,13 @@ struct Table {
     const bool before = base + lane < count && __ldg(&index->first_tile[base + lane]) <= tile;
     return tasks[base + __popc(__ballot_sync(kAllLanes, before)) - 1];
   }
+
+  // Asks for the next few tasks, a sector for each lane.
+  __device__ void prefetch_after(const Task& task) const {
+    const char* sector = reinterpret_cast<const char*>(&task + 1) + threadIdx.x % kWarp * 64;
+    if (sector < reinterpret_cast<const char*>(tasks + count))
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(sector));
+  }
 };
 
 cudaError_t fill_table(const Table& table, const Batch& batch, const Job* jobs,
