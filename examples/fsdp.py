@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,8 @@ def main() -> None:
             print(f"step {step + 1}: loss {loss:.3f}, gradient norm {optimizer.grad_norm:.3f}")
     checkpoint.save(state(first + args.steps), checkpoint_id=args.checkpoint)
     dist.destroy_process_group()
+    # gloo's threads abort the process if they free a tensor once Python has begun to exit.
+    time.sleep(0.5)
 
 
 if __name__ == "__main__":

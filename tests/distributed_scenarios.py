@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -440,6 +441,7 @@ def main():
         if dist.get_rank() == 0:
             print("passed", scenario.__name__, flush=True)
     dist.destroy_process_group()
+    time.sleep(0.5)  # see the end of examples/fsdp.py
 
 
 if __name__ == "__main__":
