@@ -1,6 +1,6 @@
 """Plain tensors are lent to the ops. Others, and watched steps, go through the dispatcher."""
 
-import contextlib
+import functools
 import importlib
 import weakref
 
@@ -155,13 +155,6 @@ def test_objects_that_are_not_the_handles_tensors_fail_the_probe():
     assert ops.find_dispatch_keys(samples, list(map(id, strangers)), keys) == -1
 
 
-@contextlib.contextmanager
-def probed_again():
-    loan._plain.cache_clear()
-    yield
-    loan._plain.cache_clear()
-
-
 @pytest.mark.parametrize("change", ["another layout", "a name is gone"])
 def test_a_torch_that_differs_gets_the_same_steps(device, outcomes, monkeypatch, change):
     params = make_params(device, shapes=ROWS)
@@ -169,12 +162,12 @@ def test_a_torch_that_differs_gets_the_same_steps(device, outcomes, monkeypatch,
     set_grads(params, others)
     pair = [optim.AdamW(own, max_grad_norm=1.0) for own in (params, others)]
     pair[0].step()
-    with probed_again():
-        if change == "another layout":
-            monkeypatch.setattr(ops, "find_dispatch_keys", lambda *_: -1)
-        else:
-            monkeypatch.delattr(torch._C, "_dispatch_keys")
-        pair[1].step()
+    monkeypatch.setattr(loan, "_plain", functools.cache(loan._plain.__wrapped__))  # probes again
+    if change == "another layout":
+        monkeypatch.setattr(ops, "find_dispatch_keys", lambda *_: -1)
+    else:
+        monkeypatch.delattr(torch._C, "_dispatch_keys")
+    pair[1].step()
     assert outcomes == [True, False]
     assert_same_bits(*map(snapshot, pair))
 

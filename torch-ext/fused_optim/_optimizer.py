@@ -115,7 +115,7 @@ class FusedOptimizer(Optimizer):
             _dtensor.grads_of(params) if distributed else [param.grad for param in params]
         )
         positions: list[int] = []
-        if [grad for grad in grads if grad is None]:
+        if [grad for grad in grads if grad is None]:  # quicker than any()
             positions = [i for i, grad in enumerate(grads) if grad is not None]
             remaining = iter([grad is not None for grad in grads])
             sizes = [sum(islice(remaining, size)) for size in sizes]
