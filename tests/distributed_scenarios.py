@@ -396,8 +396,8 @@ def state_of(model, optimizer):
     return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
 
 
-def resume(kind):
-    model, optimizer = sharded_run(kind)
+def resume(kind, built_as=None):
+    model, optimizer = sharded_run(built_as or kind)
     state = state_of(model, optimizer)
     checkpoint.load(state, checkpoint_id=FOLDER / kind)
     set_state_dict(
@@ -417,6 +417,9 @@ def save_checkpoints():
             torch.save(continued, FOLDER / f"{kind}.pt")
         dist.barrier()
         resume(kind)
+    for built_as in ("bfloat16", "master"):
+        with pytest.raises(ValueError, match="their codes alone"):
+            resume("int8", built_as)
 
 
 @on_ranks(1, 4)

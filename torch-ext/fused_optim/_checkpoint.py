@@ -109,6 +109,12 @@ def read_entry(
     saved: Entry, param: Tensor, layout: Layout, saved_group: Group, unchanged: bool
 ) -> Entry:
     """New tensors with the saved values. `unchanged`: the precision options are the same."""
+    if saved_group.get("state_dtype") == torch.int8 and _blocks.LAYOUT_KEY not in saved:
+        # A distributed checkpoint fills the new optimizer's tensors, and drops what that lacks.
+        raise ValueError(
+            "expected 8-bit states with their scales, got their codes alone; "
+            "load it into an optimizer built with state_dtype=torch.int8"
+        )
     _check_keys(saved, layout, "format_version" in saved_group)
     entry = layout.create(param)
     entry["step"].fill_(_read_step(saved["step"]))
