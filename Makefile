@@ -5,14 +5,16 @@ NEEDS = $(PYTHON) tools/environment.py
 RUN = .venv/bin/python -m
 PYTEST = $(RUN) pytest -n auto --maxprocesses 8
 QUICK = not (slow or large or packaging)
-export LOCAL_KERNELS = org/fused-optim=$(CURDIR)
+KERNEL = .
+export LOCAL_KERNELS = org/fused-optim=$(abspath $(KERNEL))
+RELEASE_CPU = .cache/release/build/torch-stable-abi210-cpu-x86_64-linux
 
-.PHONY: build demo test test-large lint format bench convergence sanitize sanitize-cuda \
-	dist matrix publish clean
+.PHONY: build demo test test-built test-large lint format bench convergence sanitize sanitize-cuda \
+	dist release-cpu compare matrix publish clean
 
 build:
 	@$(NEEDS)
-	@$(RUN) tools.build
+	@$(RUN) tools.build $(if $(PTX),--ptx $(PTX))
 
 demo: build
 	@$(NEEDS) examples references-no-deps
@@ -21,6 +23,11 @@ demo: build
 test: build
 	@$(NEEDS) test callers release references-no-deps
 	$(PYTEST) -m "not large" $(ARGS)
+
+# For variants that were built in another way: KERNEL names one, or a folder that has build/.
+test-built:
+	@$(NEEDS) test callers release references-no-deps
+	$(PYTEST) -m "not (large or packaging)" $(ARGS)
 
 test-large: build
 	@$(NEEDS) test release references-no-deps
@@ -61,14 +68,23 @@ sanitize-cuda: build
 	@$(NEEDS) test references-no-deps
 	for tool in memcheck racecheck initcheck synccheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(RUN) pytest tests/test_every_kernel.py $(ARGS) || exit; \
+		$(RUN) pytest tests/contract/test_every_kernel.py $(ARGS) || exit; \
 	done
 
 dist:
 	@$(NEEDS) release
 	$(RUN) tools.dist $(ARGS)
 
-matrix: dist
+release-cpu:
+	@$(NEEDS) release
+	$(RUN) tools.dist --only cpu --output .cache/release
+
+compare: build release-cpu
+	$(RUN) tools.compare . $(RELEASE_CPU) $(ARGS)
+
+matrix:
+	@$(NEEDS) release
+	$(RUN) tools.dist
 	$(RUN) tools.matrix $(ARGS)
 
 publish:

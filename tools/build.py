@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,30 +19,31 @@ from .variant import stable_name, variants_in, write_variant
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
-def local_target(
-    config: Config, torch: Torch, cuda: bool = False, archs: list[str] | None = None
-) -> Target:
-    """With `cuda`, a CUDA variant even if torch is CPU-only."""
-    target = Target(
-        torch.directory / "include", platform.machine(), os.environ.get("CXX", "c++"), torch.cuda
+def cpu_target(torch: Torch) -> Target:
+    """A CUDA build of torch loads no cpu variant, so for one this keeps the CUDA name."""
+    cxx = os.environ.get("CXX", "c++")
+    if not shutil.which(cxx):
+        sys.exit(f"found no C++ compiler ({cxx}); install g++ or set CXX")
+    return Target(torch.directory / "include", platform.machine(), cxx, torch.cuda)
+
+
+def cuda_target(config: Config, torch: Torch, archs: Sequence[str] = ()) -> Target:
+    """By default for this machine's GPUs, or else for all that build.toml lists."""
+    nvcc = Nvcc.find(torch) or sys.exit(
+        "found no nvcc; install a CUDA toolkit (12.1 or newer) or set CUDA_HOME"
     )
-    if not shutil.which(target.cxx):
-        sys.exit(f"found no C++ compiler ({target.cxx}); install g++ or set CXX")
-    if not (cuda or torch.cuda):
-        return target
-    nvcc = Nvcc.find(torch)
-    if nvcc:
-        capabilities = nvcc.supported(archs or list(torch.gpus)) or nvcc.supported(
-            config.capabilities
-        )
-        return replace(
-            target, cuda=torch.cuda or nvcc.version, nvcc=nvcc, capabilities=capabilities
-        )
-    if cuda or torch.gpus:
-        sys.exit("found no nvcc; install a CUDA toolkit (12.1 or newer) or set CUDA_HOME")
-    # A CUDA build of torch loads no cpu variant, so this one keeps the CUDA name.
-    print("No GPU and no nvcc: building the CPU kernels alone.")
-    return target
+    if unknown := [arch for arch in archs if not nvcc.supported([arch])]:
+        sys.exit(f"nvcc {nvcc.version} cannot compile for capability {', '.join(unknown)}")
+    capabilities = nvcc.supported(archs or torch.gpus) or nvcc.supported(config.capabilities)
+    cuda = torch.cuda or nvcc.version
+    return replace(cpu_target(torch), cuda=cuda, nvcc=nvcc, capabilities=capabilities)
+
+
+def _ptx_target(config: Config, torch: Torch, capability: float) -> Target:
+    """The driver compiles an older capability's PTX for a newer GPU, which then runs that code."""
+    if min(map(float, torch.gpus), default=0) < capability:
+        sys.exit(f"running the code for capability {capability} needs a GPU at least as new")
+    return cuda_target(config, torch, [f"{capability}+PTX"])
 
 
 def build_variant(config: Config, target: Target, build: Path, cache: Path) -> Path:
@@ -58,16 +60,16 @@ def build_variant(config: Config, target: Target, build: Path, cache: Path) -> P
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--cuda", action="store_true", help="build a CUDA variant, whatever torch is"
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--cuda", action="store_true", help="CUDA kernels, even with no GPU")
+    kind.add_argument(
+        "--ptx", type=float, metavar="CAPABILITY", help="an older GPU's code, to run on this one"
     )
+    kind.add_argument("--cross", metavar="TRIPLE", help="CPU kernels for another machine")
+    kind.add_argument("--sanitize", action="store_true", help="CPU kernels with ASan and UBSan")
     parser.add_argument(
-        "--arch", nargs="+", help="compute capabilities (default: this machine's, or all)"
+        "--arch", nargs="+", default=[], help="capabilities (default: this machine's, or all)"
     )
-    parser.add_argument(
-        "--cross", metavar="TRIPLE", help="CPU kernels for another machine, by TRIPLE-g++"
-    )
-    parser.add_argument("--sanitize", action="store_true", help="CPU kernels with ASan and UBSan")
     parser.add_argument("--output", type=Path, help="write OUTPUT/build instead of ./build")
     args = parser.parse_args()
 
@@ -77,13 +79,17 @@ def main() -> None:
     if args.cross:
         target = Target(torch.directory / "include", args.cross.split("-")[0], f"{args.cross}-g++")
     elif args.sanitize:
-        target = local_target(config, replace(torch, cuda=None))
-        target = replace(
-            target, cuda=torch.cuda, flags=(*_SANITIZERS, "-O1", "-g1"), link_flags=_SANITIZERS
-        )
+        flags = (*_SANITIZERS, "-O1", "-g1")
+        target = replace(cpu_target(torch), flags=flags, link_flags=_SANITIZERS)
         cache /= "sanitized"
+    elif args.ptx:
+        target = _ptx_target(config, torch, args.ptx)
+    elif args.cuda or args.arch or torch.gpus:
+        target = cuda_target(config, torch, args.arch)
     else:
-        target = local_target(config, torch, args.cuda, args.arch)
+        if torch.cuda:
+            print("No GPU: building the CPU kernels alone. --cuda adds the others.")
+        target = cpu_target(torch)
     print(f"Built {build_variant(config, target, (args.output or config.root) / 'build', cache)}")
 
 

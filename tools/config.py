@@ -30,6 +30,7 @@ class Config:
         self.version: int = general["version"]
         self.license: str = general["license"]
         self.repo_id: str = general["hub"]["repo-id"]
+        self.urls = {key: general[key] for key in ("source", "upstream") if key in general}
         self.module = self.name.replace("-", "_")
         self.package = root / "torch-ext" / self.module
         self.capabilities: list[str] = self._toml["kernel"]["cuda"]["cuda-capabilities"]

@@ -16,11 +16,12 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin/python"
 
-_NEEDS_NVCC = """
-import sys
+# torch's wheels require one release of cuda-toolkit, so nvcc must come from that one too.
+_PRINT_MISSING_NVCC = """
 from tools.toolchain import Nvcc, Torch
 found = Torch.find()
-sys.exit(0 if found.gpus and found.cuda.startswith("13.") and not Nvcc.find(found) else 1)
+if found.gpus and found.cuda.startswith("13.") and not Nvcc.find(found):
+    print(f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={found.cuda}.*")
 """
 
 
@@ -67,8 +68,10 @@ def _install(name: str) -> None:
         if subprocess.run([PYTHON, "-c", has_torch]).returncode:
             _pip_install("-r", ROOT / "requirements/torch.txt")
     _pip_install(*(["--no-deps"] if name.endswith("no-deps") else []), "-r", requirements)
-    if name == "build" and subprocess.run([PYTHON, "-c", _NEEDS_NVCC], cwd=ROOT).returncode == 0:
-        _pip_install("-r", ROOT / "requirements/nvcc.txt")
+    if name == "build":
+        missing = subprocess.check_output([PYTHON, "-c", _PRINT_MISSING_NVCC], cwd=ROOT, text=True)
+        if missing:
+            _pip_install(missing.strip())
     stamp.touch()
 
 

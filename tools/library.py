@@ -22,6 +22,8 @@ _REGISTRATION_H = """#pragma once
 #define REGISTER_EXTENSION(name)
 """
 
+_COMMON_FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "-Icsrc")
+
 
 def library_id(config: Config, target: Target) -> str:
     """Names the module and the op namespace. It changes with all that goes into a variant."""
@@ -31,18 +33,15 @@ def library_id(config: Config, target: Target) -> str:
         digest.update(path.read_bytes())
     tools = [output_of(target.cxx, "-dumpfullversion", "-dumpversion")]
     tools += [target.nvcc.version] if target.nvcc else []
-    digest.update(
-        repr(
-            (tools, target.platform, target.capabilities, target.flags, target.link_flags)
-        ).encode()
-    )
+    flags = (*_COMMON_FLAGS, *target.flags, *target.link_flags)
+    digest.update(repr((tools, target.platform, target.capabilities, flags)).encode())
     kind = target.backend if target.portable else f"{target.backend}_local"
     return f"_{config.module}_{kind}_{digest.hexdigest()[:10]}"
 
 
 def _compile_command(config: Config, target: Target, source: Source, work: Path) -> list[str]:
     major, minor = config.stable_abi(target.backend)
-    common = ["-std=c++17", "-O3", "-DNDEBUG", "-Icsrc", *source.flags]
+    common = [*_COMMON_FLAGS, *source.flags]
     if source.path.endswith(".cu"):
         assert target.nvcc
         codes = []
@@ -50,7 +49,7 @@ def _compile_command(config: Config, target: Target, source: Source, work: Path)
             number = arch_number(capability)
             ptx = f",compute_{number}" if capability.endswith("+PTX") else ""
             codes.append(f"-gencode=arch=compute_{number},code=[sm_{number}{ptx}]")
-        host = ["-ccbin", target.cxx, "-Xcompiler=-fPIC"]
+        host = ["-ccbin", target.cxx, *(f"-Xcompiler={f}" for f in ("-fPIC", *target.flags))]
         return [
             str(target.nvcc.path),
             *common,
@@ -62,12 +61,22 @@ def _compile_command(config: Config, target: Target, source: Source, work: Path)
     return [
         target.cxx,
         *common,
-        *("-fPIC", "-Wall", "-Wextra", f"-I{work}", "-isystem", str(target.torch_include)),
+        *("-fPIC", "-fno-gnu-unique", "-Wall", "-Wextra"),
+        *(f"-I{work}", "-isystem", str(target.torch_include)),
         f"-ffile-prefix-map={target.torch_include}=torch",
         f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#x}",
         *(["-DCUDA_KERNEL", "-DUSE_CUDA=1"] if target.nvcc else ["-DCPU_KERNEL"]),
         *target.flags,
     ]
+
+
+def _runtime_libraries(target: Target) -> list[str]:
+    if not target.nvcc:
+        return []
+    # A release uses the cudart that torch has loaded, as the Nix builder's does. This machine's
+    # nvcc may be of another version than torch's cudart, so a local build brings its own.
+    cudart = target.nvcc.library("libcudart.so" if target.portable else "libcudart_static.a")
+    return [str(cudart), "-lrt", "-lpthread"]
 
 
 def _write_if_changed(path: Path, text: str) -> None:
@@ -107,7 +116,7 @@ def build_library(config: Config, target: Target, name: str, work: Path) -> Path
     for stub in stubs:
         empty = ["-nostdlib", "-x", "c++", os.devnull]
         add(stub, "link", [], [target.cxx, "-shared", f"-Wl,-soname,{stub.name}", *empty])
-    runtime = [str(target.nvcc.static_runtime), "-ldl", "-lrt", "-lpthread"] if target.nvcc else []
+    runtime = [*_runtime_libraries(target), "-ldl"]
     library = work / "library.so"
     inputs = [*objects, *map(str, stubs)]
     link = [target.cxx, "-shared", *objects, *runtime, "-Wl,--exclude-libs,ALL", *target.link_flags]

@@ -1,4 +1,7 @@
-"""The pinned compilers and torch headers of release builds, fetched on first use."""
+"""The compilers, flags and torch headers of release builds, fetched on first use.
+
+They follow those of the Nix builder in flake.lock.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,26 @@ from pathlib import Path
 
 TRIPLE = "x86_64-conda-linux-gnu"
 
-_TORCH = "2.10.0"
-_HOST = ("gxx_impl_linux-64=13.4.0", "binutils_impl_linux-64=2.46.1", "sysroot_linux-64=2.28")
-_CUDA = {
-    None: (),
-    "12.6": ("cuda-nvcc-impl=12.6.85", "cuda-cudart-static=12.6.77"),
-    "13.0": ("cuda-nvcc-impl=13.0.88", "cuda-cudart-static=13.0.96"),
+# What nixpkgs' compiler wrapper adds to every command.
+HARDENING_FLAGS = (
+    "-D_FORTIFY_SOURCE=3",
+    "-fstack-protector-strong",
+    "-fstack-clash-protection",
+    "-fno-strict-overflow",
+    "-fzero-call-used-regs=used-gpr",
+    "-fstrict-flex-arrays=1",
+    "-fno-omit-frame-pointer",
+)
+HARDENING_LINK_FLAGS = ("-Wl,-z,relro,-z,now",)
+
+_TORCH = "2.13.0"
+_BASE = ("binutils_impl_linux-64=2.46.1", "sysroot_linux-64=2.28")
+_GCC_14 = "gxx_impl_linux-64=14.2.0"
+_COMPILERS = {
+    None: (_GCC_14,),
+    # nvcc 12.6 refuses gcc 14.
+    "12.6": ("gxx_impl_linux-64=13.3.0", "cuda-nvcc-impl=12.6.85", "cuda-cudart-dev=12.6.77"),
+    "13.0": (_GCC_14, "cuda-nvcc-impl=13.0.88", "cuda-cudart-dev=13.0.96"),
 }
 
 
@@ -39,7 +56,7 @@ def conda_environment(prefix: Path, *packages: str) -> Path:
 
 def toolchain(folder: Path, cuda: str | None) -> Path:
     """Returns the directory of its programs."""
-    prefix = conda_environment(folder / f"toolchain-{cuda or 'cpu'}", *_HOST, *_CUDA[cuda])
+    prefix = conda_environment(folder / f"toolchain-{cuda or 'cpu'}", *_BASE, *_COMPILERS[cuda])
     # conda's gcc gives all that it links an RPATH into its own prefix.
     (specs,) = prefix.glob(f"lib/gcc/{TRIPLE}/*/specs")
     specs.write_text(re.sub(r"-rpath [^\s}]+", "", specs.read_text()))

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,21 +67,20 @@ class Nvcc:
     def version(self) -> str:
         return str(re.findall(r"release (\d+\.\d+)", output_of(self.path, "--version"))[0])
 
-    def supported(self, capabilities: list[str]) -> tuple[str, ...]:
+    def supported(self, capabilities: Sequence[str]) -> tuple[str, ...]:
         known = output_of(self.path, "--list-gpu-code").split()
         return tuple(c for c in capabilities if f"sm_{arch_number(c)}" in known)
 
-    @property
-    def static_runtime(self) -> Path:
+    def library(self, name: str) -> Path:
         # The path may be a wrapper script, so ask nvcc where it lives.
         plan = subprocess.run(
             [self.path, "--dryrun", "-c", "-x", "cu", os.devnull], capture_output=True, text=True
         ).stderr
         here = Path(re.findall(r"_HERE_=(.*)", plan)[0])
         for folder in ["lib64", "lib", "targets/*/lib", "lib/*-linux-gnu", "../*-linux-gnu"]:
-            for library in here.parent.glob(f"{folder}/libcudart_static.a"):
+            for library in here.parent.glob(f"{folder}/{name}"):
                 return library
-        sys.exit(f"found no libcudart_static.a beside {self.path}")
+        sys.exit(f"found no {name} beside {self.path}")
 
 
 def arch_number(capability: str) -> str:
@@ -97,9 +97,9 @@ class Target:
     cuda: str | None = None  # the CUDA version in the variant's name
     nvcc: Nvcc | None = None  # without it, a variant has the CPU kernels alone
     capabilities: tuple[str, ...] = ()
-    flags: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # for the host compiler
     link_flags: tuple[str, ...] = ()
-    portable: bool = False
+    portable: bool = False  # a release, and not for this machine alone
 
     @property
     def backend(self) -> str:
@@ -107,8 +107,4 @@ class Target:
 
     @property
     def platform(self) -> str:
-        return platform_name(self.cuda, self.machine)
-
-
-def platform_name(cuda: str | None, machine: str) -> str:
-    return f"{'cu' + cuda.replace('.', '') if cuda else 'cpu'}-{machine}-linux"
+        return f"{'cu' + self.cuda.replace('.', '') if self.cuda else 'cpu'}-{self.machine}-linux"

@@ -1,4 +1,4 @@
-"""A variant's directory: the package, its library and metadata.json."""
+"""A variant's directory: the package, its library, symbols.json and metadata.json."""
 
 from __future__ import annotations
 
@@ -6,11 +6,16 @@ import base64
 import hashlib
 import json
 import shutil
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .config import Config
+from .symbols import public_symbols
 from .toolchain import Target
+
+# Older releases ask the Hub for a model, and cannot see a repository of the type `kernel`.
+OLDEST_KERNELS = "0.14.0"
 
 _OPS_PY = """from pathlib import Path
 
@@ -25,6 +30,28 @@ if not hasattr(ops, "grad_norm"):
 def add_op_namespace_prefix(op_name: str) -> str:
     return f"{name}::{{op_name}}"
 """
+
+
+class Platform(NamedTuple):
+    """The end of a variant's name."""
+
+    compute: str  # such as cpu or cu126
+    machine: str
+    system: str
+
+    @staticmethod
+    def of(variant_name: str) -> Platform:
+        return Platform(*f"--{variant_name}".split("-")[-3:])
+
+    def __str__(self) -> str:
+        return "-".join(self)
+
+    def serves(self, other: Platform) -> bool:
+        """`kernels` also takes a variant for an older CUDA of the same major version."""
+        same_major = self.compute.startswith("cu") and self.compute[:-1] == other.compute[:-1]
+        return self == other or (
+            same_major and self.compute < other.compute and self[1:] == other[1:]
+        )
 
 
 def stable_name(config: Config, target: Target) -> str:
@@ -50,11 +77,32 @@ def read_metadata(variant: Path) -> dict[str, Any]:
     return dict(json.loads((variant / "metadata.json").read_text()))
 
 
+def check_digest(variant: Path) -> None:
+    try:
+        recorded, actual = read_metadata(variant)["digest"]["files"], file_digests(variant)
+    except (OSError, ValueError, KeyError) as error:
+        sys.exit(f"{variant.name}: expected a metadata.json with a digest ({error!r})")
+    if wrong := [
+        name for name in sorted(recorded | actual) if recorded.get(name) != actual.get(name)
+    ]:
+        sys.exit(f"{variant.name}: the digest does not match {', '.join(wrong)}; build it again")
+
+
+def write_descriptions(variant: Path, metadata: dict[str, Any]) -> None:
+    """Writes symbols.json, and then metadata.json with the digest of all the other files."""
+    (variant / "symbols.json").write_text(json.dumps(public_symbols(variant), indent=2) + "\n")
+    digest = {"algorithm": "sha256", "files": file_digests(variant)}
+    metadata = {**metadata, "kernels-minver": OLDEST_KERNELS, "digest": digest}
+    (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
+
+
 def variants_in(build: Path) -> list[Path]:
     return sorted(path for path in build.glob("torch*") if path.is_dir())
 
 
-def write_variant(config: Config, target: Target, name: str, library: Path, variant: Path) -> None:
+def write_variant(
+    config: Config, target: Target, name: str, library: Path, variant: Path, **more_metadata: Any
+) -> None:
     # New files, never rewritten ones: a running process may have the old library mapped.
     shutil.rmtree(variant, ignore_errors=True)
     for source in config.python_files():
@@ -72,8 +120,10 @@ def write_variant(config: Config, target: Target, name: str, library: Path, vari
         "id": name,
         "version": config.version,
         "license": config.license,
+        **config.urls,
         "python-depends": [],
+        "kernel-depends": [],
         "backend": backend,
-        "digest": {"algorithm": "sha256", "files": file_digests(variant)},
+        **more_metadata,
     }
-    (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
+    write_descriptions(variant, metadata)
