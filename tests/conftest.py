@@ -1,26 +1,26 @@
 import importlib.metadata
 import os
 import platform
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from loopback_hub import Hub
+from kernels import get_kernel
 
 ROOT = Path(__file__).parent.parent
-KERNELS = importlib.metadata.version("kernels")
+
+# Here and not in pyproject.toml, which `nix run .#ci-test` does not copy.
+MARKERS = (
+    "cuda: needs a GPU",
+    "callers: runs other packages' code",
+    "kernels_ci: what `nix run .#ci-test` runs",
+    "large: needs tens of gigabytes",
+    "packaging: builds, publishes or installs the package",
+    "slow: starts processes, compiles or runs for long",
+)
 
 os.environ.setdefault("LOCAL_KERNELS", f"org/fused-optim={ROOT}")
-
-# kernels 0.12 ignores that variable, so it gets build/ from a loopback Hub, which workers share.
-if KERNELS.startswith("0.12.") and "PYTEST_XDIST_WORKER" not in os.environ:
-    _hub, _cache = Hub().start(), tempfile.TemporaryDirectory()
-    _files = ROOT.glob(f"build/torch{''.join(torch.__version__.split('.')[:2])}-*/*.*")
-    _hub.commit("v1", {str(path.relative_to(ROOT)): path.read_bytes() for path in _files})
-    os.environ.update(HF_ENDPOINT=_hub.url, KERNELS_CACHE=_cache.name, HF_HUB_OFFLINE="0")
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 # Workers that each use every core spend their time waiting for one another.
 torch.set_num_threads(
@@ -48,11 +48,21 @@ def _seed():
     torch.manual_seed(0)
 
 
-def pytest_report_header():
-    from support import optim
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
 
-    variant = Path(optim.__file__).parent.name
-    return f"testing: {platform.python_version()} | {torch.__version__} | {KERNELS} | {variant}"
+
+def pytest_report_header():
+    variant = Path(get_kernel("org/fused-optim", version=1).__file__).parent.name
+    kernels = importlib.metadata.version("kernels")
+    return f"testing: {platform.python_version()} | {torch.__version__} | {kernels} | {variant}"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other modules import what `nix run .#ci-test` does not have."""
+    if config.option.markexpr == "kernels_ci" and collection_path.name != "test_smoke.py":
+        return True
 
 
 def pytest_collection_modifyitems(items):

@@ -1,4 +1,7 @@
-"""As much of the Hub's HTTP interface as huggingface_hub and kernels use, for one repository."""
+"""As much of the Hub's HTTP interface as huggingface_hub and kernels use.
+
+It has one repository, of the type `kernel`, whose owner is not a trusted publisher.
+"""
 
 import base64
 import hashlib
@@ -8,7 +11,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+REPO = "org/fused-optim"
 WRITER, READER = "token-that-writes", "token-that-reads"
+
+ROUTES = {
+    (None, "resolve"): ("GET", "HEAD"),
+    **{("/api", action): ("GET",) for action in ("refs", "revision", "tree")},
+    **{("/api", action): ("POST",) for action in ("branch", "preupload", "commit")},
+}
 
 
 class Hub(ThreadingHTTPServer):
@@ -16,6 +26,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.commits, self.large_files, self.requests = {}, {}, {}, []
+        self.before_upload = lambda: None
 
     def start(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -56,27 +67,43 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "POST" and token != WRITER:
             return self.reply({"error": "refused"}, 403 if token == READER else 401)
         if url.path == "/api/repos/create":
-            if not hub.branches:
-                hub.commit("main", {})
-            return self.reply({"url": f"{hub.url}/kernels/org/fused-optim"})
+            return self.create(hub)
         if url.path == "/api/validate-yaml":
-            return self.reply({})
-        if url.path.startswith("/large/"):
+            return self.validate_card()
+        if url.path == "/api/organizations/org/overview":
+            return self.reply({"name": "org", "trustedKernelPublisher": False})
+        if self.command == "PUT" and url.path == f"/large/{hashlib.sha256(self.body).hexdigest()}":
             hub.large_files[url.path.removeprefix("/large/")] = self.body
             return self.reply(b"")
-        if url.path.endswith(".git/info/lfs/objects/batch"):
+        if url.path == f"/kernels/{REPO}.git/info/lfs/objects/batch":
             return self.batch()
-        # kernels 0.12 asks for a model.
-        pattern = r"(?:/api)?(?:/kernels|/models)?/org/fused-optim/(\w+)/?([^/]*)/?(.*)"
-        match = re.fullmatch(pattern, url.path)
+        match = re.fullmatch(rf"(/api)?/kernels/{REPO}/(\w+)/?([^/]*)/?(.*)", url.path)
         if not (match and hub.branches):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
-        action, revision, path = map(unquote, match.groups())
+        action, revision, path = map(unquote, match.groups()[1:])
+        if self.command not in ROUTES.get((match[1], action), ()):
+            return self.reply({}, 404)
         if action not in ("refs", "branch") and revision not in {*hub.branches, *hub.commits}:
             return self.reply({}, 404, X_Error_Code="RevisionNotFound")
         getattr(self, action)(hub, revision, path)
 
     do_GET = do_HEAD = do_POST = do_PUT = route
+
+    def create(self, hub):
+        asked = json.loads(self.body)
+        if (asked.get("type"), f"{asked['organization']}/{asked['name']}") != ("kernel", REPO):
+            return self.reply({"error": "refused"}, 403)
+        status = 409 if hub.branches else 200
+        if not hub.branches:
+            hub.commit("main", {})
+        self.reply({"url": f"{hub.url}/kernels/{REPO}"}, status)
+
+    def validate_card(self):
+        """The Hub knows licences by their identifiers in lower case."""
+        licence = re.search(r"^license: (.*)", json.loads(self.body)["content"], re.MULTILINE)
+        if licence and licence[1] != "apache-2.0":
+            return self.reply({"errors": [{"message": "unknown license"}]}, 400)
+        self.reply({})
 
     def refs(self, hub, *_):
         branches = [
@@ -93,7 +120,7 @@ class Handler(BaseHTTPRequestHandler):
     def revision(self, hub, revision, _):
         siblings = [{"rfilename": name} for name in hub.files(revision)]
         sha = hub.branches.get(revision, revision)
-        self.reply({"id": "org/fused-optim", "sha": sha, "siblings": siblings})
+        self.reply({"id": REPO, "sha": sha, "siblings": siblings})
 
     def tree(self, hub, revision, folder):
         prefix, entries = folder and f"{folder}/", {}
@@ -103,6 +130,8 @@ class Handler(BaseHTTPRequestHandler):
                 path = name if recursive else prefix + name.removeprefix(prefix).split("/")[0]
                 kind, oid = "file" if path == name else "directory", hashlib.sha1(content)
                 entries[path] = dict(type=kind, path=path, size=len(content), oid=oid.hexdigest())
+        if folder and not entries:
+            return self.reply({}, 404, X_Error_Code="EntryNotFound")
         self.reply(list(entries.values()))
 
     def resolve(self, hub, revision, path):
@@ -111,7 +140,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
         self.reply(content, X_Repo_Commit=sha, ETag=f'"{hashlib.sha1(content).hexdigest()}"')
 
-    def preupload(self, *_):
+    def preupload(self, hub, *_):
+        hub.before_upload()
         paths = [file["path"] for file in json.loads(self.body)["files"]]
         modes = {path: "lfs" if path.endswith(".so") else "regular" for path in paths}
         files = [dict(path=p, uploadMode=mode, shouldIgnore=False) for p, mode in modes.items()]
@@ -127,6 +157,8 @@ class Handler(BaseHTTPRequestHandler):
         files = dict(hub.files(branch))
         for line in map(json.loads, self.body.splitlines()):
             kind, value = line["key"], line["value"]
+            if kind == "header" and value.get("parentCommit") not in (None, hub.branches[branch]):
+                return self.reply({"error": "A commit has happened since"}, 412)
             if kind == "file":
                 files[value["path"]] = base64.b64decode(value["content"])
             elif kind == "lfsFile":
@@ -134,6 +166,4 @@ class Handler(BaseHTTPRequestHandler):
             elif kind == "deletedFile":
                 del files[value["path"]]
         sha = hub.commit(branch, files)
-        self.reply(
-            {"commitUrl": f"{hub.url}/kernels/org/fused-optim/commit/{sha}", "commitOid": sha}
-        )
+        self.reply({"commitUrl": f"{hub.url}/kernels/{REPO}/commit/{sha}", "commitOid": sha})

@@ -1,0 +1,31 @@
+"""build.toml, and the versions that a release covers."""
+
+import pytest
+from support import ROOT
+
+from tools.complete import TORCH_VERSIONS
+from tools.config import Config
+from tools.matrix import MATRIX
+from tools.variant import OLDEST_KERNELS
+
+pytestmark = pytest.mark.packaging
+
+
+def test_upstream_parser_accepts_build_toml():
+    from kernels._rust import Build
+
+    assert sorted(map(str, Build.open(ROOT).general.backends)) == ["cpu", "cuda"]
+
+
+def test_build_toml_lists_every_source():
+    """Nix copies only what is listed, so a missing header would fail there alone."""
+    cpu, cuda = ({source.path for source in Config().sources(name)} for name in ("cpu", "cuda"))
+    present = {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")}
+    assert cuda == present | {str(path.relative_to(ROOT)) for path in ROOT.glob("torch-ext/*.*")}
+    assert cpu == {path for path in cuda if not path.startswith("csrc/cuda/")}
+    assert set(Config().sources("cpu")) <= set(Config().sources("cuda"))
+
+
+def test_the_matrix_covers_what_a_release_claims():
+    assert tuple(row.torch.rsplit(".", 1)[0] for row in MATRIX) == TORCH_VERSIONS
+    assert OLDEST_KERNELS in {row.kernels for row in MATRIX}

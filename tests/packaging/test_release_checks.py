@@ -1,0 +1,77 @@
+"""Each check of a release library finds its problem in a small library that has it."""
+
+import platform
+import subprocess
+
+import pytest
+
+from tools.vectorisation import scalar_kernels
+
+pytestmark = pytest.mark.packaging
+needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 instructions")
+
+TILES = """
+namespace {
+template <class T> void dense_tile(T* x, long n) { LOOP x[i] = __builtin_sqrtf(x[i] * x[i] + 1); }
+template <class T> void rows_tile(T* x, long n) { LOOP x[i] *= x[i]; ROOTS }
+template <class T> void sum_tile(T* x, long n) { LOOP x[i] *= 3; }
+}
+void (*TABLE[])(float*, long) = {dense_tile<float>, rows_tile<float>, sum_tile<float>};
+"""
+INSTRUCTION_SETS = {"baseline": "-msse2", "avx2": "-mavx2", "avx512": "-mavx512f"}
+# Each root depends on the one before, so no compiler vectorises this loop.
+SCALAR_ROOTS = "-DROOTS=LOOP x[i + 1] = __builtin_sqrtf(x[i]);"
+
+
+@pytest.mark.parametrize(
+    ("code", "flags", "problem"),
+    [
+        ("", [], None),
+        ("", ["-s"], "is stripped"),
+        ("", ["-Wl,-rpath,/opt"], "has an RPATH"),
+        ("char filler[21000000] = {1};", [], "more than 20000000"),
+        ('extern "C" void PyFrame_New(); void call() { PyFrame_New(); }', [], "breaks abi3"),
+        ('extern "C" int gettid(); int call() { return gettid(); }', [], "breaks manylinux_2_28"),
+        ("namespace c10 { void f(); } void call() { c10::f(); }", [], "torch's stable ABI"),
+    ],
+)
+def test_each_problem_is_found(tmp_path, code, flags, problem):
+    from tools.checks import problems_of  # the version matrix lacks what this imports
+
+    library = tmp_path / "library.so"
+    compiler = ["c++", "-shared", "-fPIC", *flags, "-x", "c++", "-", "-o", library]
+    subprocess.run(compiler, input=code.encode(), check=True)
+    assert [problem in found for found in problems_of(library, library)] == [True] * bool(problem)
+
+
+def tile_library(folder, avx2_flags=(), link_flags=()):
+    for name, instructions in INSTRUCTION_SETS.items():
+        (folder / f"{name}.cpp").write_text(TILES)
+        flags = ["-O3", "-fPIC", "-fno-math-errno", instructions, f"-DTABLE={name}", "-DROOTS="]
+        flags += ["-DLOOP=for (long i = 0; i < n; ++i)", *(avx2_flags if name == "avx2" else ())]
+        subprocess.run(["c++", "-w", *flags, "-c", f"{name}.cpp"], cwd=folder, check=True)
+    library = folder / "library.so"
+    subprocess.run(["c++", "-shared", *link_flags, *folder.glob("*.o"), "-o", library], check=True)
+    return library
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("avx2_flags", "scalar"),
+    [
+        ([], []),
+        (["-fno-tree-vectorize"], ["dense_tile", "rows_tile", "sum_tile"]),
+        (["-mprefer-vector-width=128"], ["dense_tile", "rows_tile", "sum_tile"]),
+        ([SCALAR_ROOTS], ["rows_tile"]),
+    ],
+)
+def test_scalar_kernels_are_named(tmp_path, avx2_flags, scalar):
+    found = [line.split() for line in scalar_kernels(tile_library(tmp_path, avx2_flags))]
+    expected = [("avx2.cpp:", f"{name}<float>") for name in scalar]
+    assert sorted((words[0], words[-1]) for words in found) == expected
+
+
+@needs_x86
+def test_a_library_with_no_visible_kernels_does_not_pass(tmp_path):
+    problems = scalar_kernels(tile_library(tmp_path, link_flags=["-s"]))
+    assert ["found no function" in problem for problem in problems] == [True] * 9
