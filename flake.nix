@@ -1,12 +1,18 @@
 {
-  description = "Fused AdamW, selective Adam and Adan for PyTorch";
+  description = "Fused optimizers for PyTorch";
 
   inputs.kernel-builder.url = "github:huggingface/kernels";
 
   outputs =
     { self, kernel-builder }:
-    kernel-builder.lib.genKernelFlakeOutputs {
-      inherit self;
-      path = ./.;
-    };
+    let
+      allSystems = kernel-builder.lib.genKernelFlakeOutputs {
+        inherit self;
+        path = ./.;
+        # For `nix run .#ci-test`: tests/conftest.py imports it.
+        pythonCheckInputs = packages: [ packages.hypothesis ];
+      };
+    in
+    # The builder would offer the CPU kernels for macOS, where they have never been compiled.
+    builtins.mapAttrs (_: bySystem: builtins.removeAttrs bySystem [ "aarch64-darwin" ]) allSystems;
 }
