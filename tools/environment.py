@@ -55,6 +55,14 @@ def _pip_install(*arguments: str | Path) -> None:
     subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *arguments], check=True)
 
 
+def _torch_constraint() -> Path:
+    """With it, pip fails where it would otherwise replace the torch that is to be tested."""
+    code = "import importlib.metadata as m; print('torch==' + m.version('torch'))"
+    constraint = VENV / "constraint.txt"
+    constraint.write_bytes(subprocess.check_output([PYTHON, "-c", code]))
+    return constraint
+
+
 def _install(name: str) -> None:
     requirements = ROOT / "requirements" / f"{name}.txt"
     # One set may include another, so a change to any of them counts.
@@ -67,7 +75,8 @@ def _install(name: str) -> None:
         has_torch = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
         if subprocess.run([PYTHON, "-c", has_torch]).returncode:
             _pip_install("-r", ROOT / "requirements/torch.txt")
-    _pip_install(*(["--no-deps"] if name.endswith("no-deps") else []), "-r", requirements)
+    no_deps = ["--no-deps"] if name.endswith("no-deps") else []
+    _pip_install(*no_deps, "--constraint", _torch_constraint(), "-r", requirements)
     if name == "build":
         missing = subprocess.check_output([PYTHON, "-c", _PRINT_MISSING_NVCC], cwd=ROOT, text=True)
         if missing:
