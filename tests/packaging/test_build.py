@@ -1,7 +1,7 @@
-"""build.toml, and the versions that a release covers."""
+"""build.toml, the build command, and the versions that a release covers."""
 
 import pytest
-from support import ROOT
+from support import ROOT, run_python
 
 from tools.complete import TORCH_VERSIONS
 from tools.config import Config
@@ -29,3 +29,9 @@ def test_build_toml_lists_every_source():
 def test_the_matrix_covers_what_a_release_claims():
     assert tuple(row.torch.rsplit(".", 1)[0] for row in MATRIX) == TORCH_VERSIONS
     assert OLDEST_KERNELS in {row.kernels for row in MATRIX}
+
+
+def test_code_for_a_newer_gpu_is_refused(tmp_path):
+    """Otherwise `make test PTX=...` would pass on a machine that runs none of that code."""
+    result = run_python("-m", "tools.build", "--ptx", "99.0", "--output", tmp_path, check=False)
+    assert result.returncode == 1 and "needs a GPU at least as new" in result.stderr
