@@ -1,85 +1,19 @@
-// What the ops hand to a backend: validated pointers and numbers, and nothing of torch.
+// What the host hands to a backend: validated pointers and numbers, and nothing of torch.
 #pragma once
 
 #include <vector>
 
-#include "formats.h"
+#include "settings.h"
 
 namespace fused_optim {
-
-constexpr int kMaxStates = 4;
-
-// Flag and Setting are mirrored in torch-ext/fused_optim/_settings.py.
-enum Flag : uint32_t {
-  kMaximize = 1 << 0,
-  kDecoupledDecay = 1 << 1,  // for Adan: no_prox
-  kAmsgrad = 1 << 2,
-  kSkipZeroGrads = 1 << 3,
-  kSkipNonfinite = 1 << 4,
-  kStochastic = 1 << 5,
-  kMasterWeights = 1 << 6,
-  kBFloat16States = 1 << 7,
-  kInt8States = 1 << 8,
-  kNoBiasCorrection = 1 << 9,
-  kPerRowSteps = 1 << 10,
-  kGivenStep = 1 << 11,
-  kGivenCorrections = 1 << 12,
-  kSelective = 1 << 13,
-};
-
-enum Setting {
-  kBeta1,
-  kBeta2,
-  kBeta3,
-  kEps,
-  kWeightDecay,
-  kMaxGradNorm,
-  kStep,
-  kCorrection1,
-  kCorrection2,
-  kCorrection3Root,
-  kSettingCount,
-};
-
-// A number is either given, or read from memory on the kernel's device at the time of the step.
-enum class Source : uint8_t { kValue, kFloatPointer, kDoublePointer };
-
-FO_INLINE double read_number(uint64_t word, Source source) {
-  if (source == Source::kFloatPointer) return *reinterpret_cast<const float*>(word);
-  if (source == Source::kDoublePointer) return *reinterpret_cast<const double*>(word);
-  return bit_cast<double>(word);
-}
-
-struct Number {
-  uint64_t word;
-  Source source;
-  static Number of(double value) { return {bit_cast<uint64_t>(value), Source::kValue}; }
-  FO_INLINE double read() const { return read_number(word, source); }
-};
-
-// A group's hyperparameters but its learning rate, so that most groups can share one.
-struct Settings {
-  uint64_t words[kSettingCount];
-  Source sources[kSettingCount];
-  uint32_t flags;
-  FO_INLINE double operator[](Setting s) const { return read_number(words[s], sources[s]); }
-  FO_INLINE bool has(Flag flag) const { return flags & flag; }
-};
-
-// The numbers that hold for a whole call.
-struct Controls {
-  Number grad_scale;
-  Number found_inf;
-  Number grad_norm;
-  bool unscales;
-};
 
 enum Array {
   kWeight,
   kGrad,
-  kState,
-  kScale = kState + kMaxStates,
-  kResidual = kScale + kMaxStates,
+  kMoment,
+  kScale = kMoment + Rules::kMostMoments,  // of each 8-bit moment
+  kResidual = kScale + Rules::kMostMoments,
+  kAverage,
   kRowStep,
   kMask,
   kRowIndex,
@@ -90,25 +24,22 @@ enum Array {
 struct Job {
   void* arrays[kArrayCount];
   int64_t size;
-  uint64_t lr;
-  uint64_t step;  // the address of a counter to advance, or a value if `step_is_value`
+  uint64_t step;  // a Number's word, or with `counts_steps` the address of a counter to advance
   uint64_t noise_stream;
 
   // For the row traversal only.
   int64_t width;
   int64_t candidates;  // rows, or the entries of a sparse gradient
   int32_t tile_rows;   // on the CPU
-  bool derives_mask;   // the mask starts at zero, and a nonzero gradient sets it
-  uint8_t grad_bytes;
-  uint8_t unused[2];
 
-  // These share one word, which keeps the upload to a GPU small.
-  uint32_t first_tile;
-  uint16_t settings;
-  Source lr_source;
-  bool step_is_value : 1;
-  bool narrow_grad : 1;
-  bool aligned : 1;  // all element arrays start on 16 bytes
+  uint32_t first_tile;  // on a GPU
+  Source step_source;
+  bool counts_steps;
+  bool narrow_grad;
+  bool aligned;       // all element arrays start on 16 bytes
+  bool derives_mask;  // the mask starts at zero, and a nonzero gradient sets it
+  uint8_t grad_bytes;
+  uint8_t padding[2];
 
   template <class T>
   FO_INLINE T* array(int which) const {
@@ -120,14 +51,11 @@ struct Job {
   }
 };
 
-enum class RuleId : uint8_t { kAdam, kAmsgrad, kAdan };
-
-// The jobs that one kernel serves.
+// The jobs that one kernel serves, and the settings of each.
 struct Batch {
-  RuleId rule;
-  FormatId format;
-  bool by_rows;
+  KernelId kernel;
   std::vector<Job> jobs;
+  std::vector<const Settings*> settings;
 };
 
 // One gradient of a norm.
@@ -138,12 +66,12 @@ struct NormInput {
   StorageId storage;
 };
 
-// Where a device's sum of squares goes.
+// Where a sum of squares goes.
 struct NormOutput {
   void* data;
   bool is_double;
-  bool is_final;   // otherwise the sum is passed on to the next device
-  Number earlier;  // the sum of the devices before
+  bool is_final;   // otherwise the sum is passed on to the next gradients
+  Number earlier;  // the sum of the gradients before
   Number grad_scale;
 
   FO_INLINE void write(double sum) const {

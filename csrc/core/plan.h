@@ -1,60 +1,76 @@
 // Everything that is decided once per parameter and step, on the parameter's device.
 #pragma once
 
-#include "bias.h"
+#include "formats/noise.h"
 #include "job.h"
-#include "noise.h"
 
 namespace fused_optim {
 
-template <class Coefficients, class Real>
-struct Plan {
-  Coefficients coefficients;
-  Real grad_factor;  // unscaling, clipping and maximize in one
-  Real unscale;
-  NoiseKey noise;
-  bool skipped;
-  bool writes_grad;
-};
-
-template <class Rule, class Real>
-using PlanFor = Plan<typename Rule::template Coefficients<Real>, Real>;
+// From 2^24 on, adding one no longer changes a float32, and a frozen counter would repeat the same
+// rounding noise for ever. It moves to the next float instead, and wraps before infinity.
+FO_INLINE float next_step(float step) {
+  if (step < 0x1p24f) return step + 1;
+  return step < 0x1p127f ? float_of(bits_of(step) + 1) : 0x1p24f;
+}
 
 FO_INLINE bool is_skipped(const Settings& settings, const Controls& controls) {
   return controls.found_inf.read() != 0 ||
-         (settings.has(kSkipNonfinite) && !(controls.grad_norm.read() < INFINITY));
+         (settings[kSkipNonfinite] != 0 && !(controls.grad_norm.read() < INFINITY));
 }
 
-FO_INLINE double clip_factor(const Settings& settings, const Controls& controls, double guard) {
-  if (settings[kMaxGradNorm] == 0) return 1;
-  const double limit = settings[kMaxGradNorm], norm = controls.grad_norm.read() + guard;
+FO_INLINE double clip_factor(double limit, double norm) {
+  if (limit == 0 || limit == INFINITY) return 1;
   return norm <= limit ? 1 : limit / norm;  // a NaN norm spreads, as in clip_grad_norm_
 }
 
-// Also advances the job's step counter.
-template <class Coefficients, class Real>
-FO_INLINE void make_plan(const Job& job, const Settings& settings, const Controls& controls,
-                         Plan<Coefficients, Real>& plan) {
-  plan.skipped = is_skipped(settings, controls);
-  if (plan.skipped) return;
+template <class AnyRule>
+constexpr int kClipGuardIndex = index_of_option<AnyRule>(AnyRule::kClipGuard);
+template <class AnyRule>
+constexpr size_t kOptionCount = AnyRule::kOptions.size();
 
-  double step;
-  if (settings.has(kGivenStep)) {
-    step = settings[kStep];
-  } else if (job.step_is_value) {
-    step = bit_cast<double>(job.step);
-  } else {
-    float& counter = *reinterpret_cast<float*>(job.step);
-    step = counter = next_step(counter);
+template <class AnyRule, class Real>
+struct Plan {
+  AnyRule rule;
+  Real grad_factor;  // unscaling, clipping and maximize in one
+  Real unscale;
+  NoiseKey noise;
+  float average_rate;  // 1 - ema_decay
+  bool skipped;
+  bool writes_grad;
+  bool averages;
+
+  // Also advances the job's step counter.
+  static FO_INLINE Plan make(const Job& job, const Settings& settings, const Controls& controls) {
+    const bool skipped = is_skipped(settings, controls);
+    float* counter = reinterpret_cast<float*>(job.step);
+    const double step =
+        job.counts_steps ? next_step(*counter) : Number{job.step, job.step_source}.read();
+    if (job.counts_steps && !skipped) *counter = float(step);
+
+    const double unscale = 1 / controls.grad_scale.read();
+    constexpr int kGuard = kClipGuardIndex<AnyRule>;
+    const double guard = kGuard < 0 ? 1e-6 : settings[kFirstOwnOption + kGuard];
+    const double clip = clip_factor(settings[kMaxGradNorm], controls.grad_norm.read() + guard);
+    return {make_rule({settings[kLr], step}, settings,
+                      std::make_index_sequence<kOptionCount<AnyRule>>()),
+            Real(unscale * clip * (settings[kMaximize] != 0 ? -1 : 1)),
+            Real(unscale),
+            noise_key(job.noise_stream, step),
+            float(1 - settings[kEmaDecay]),
+            skipped,
+            controls.unscales,
+            job.arrays[kAverage] != nullptr};
   }
 
-  plan.coefficients = Coefficients::of(settings, read_number(job.lr, job.lr_source), step);
-  const double unscale = 1 / controls.grad_scale.read();
-  const double clip = clip_factor(settings, controls, Coefficients::clip_guard(settings));
-  plan.grad_factor = Real(unscale * clip * (settings.has(kMaximize) ? -1 : 1));
-  plan.unscale = Real(unscale);
-  plan.noise = noise_key(job.noise_stream, step);
-  plan.writes_grad = controls.unscales;
-}
+ private:
+  template <size_t... Index>
+  static FO_INLINE AnyRule make_rule(Now now, const Settings& settings,
+                                     std::index_sequence<Index...>) {
+    return AnyRule(now, settings[kFirstOwnOption + Index]...);
+  }
+};
+
+template <class K>
+using PlanFor = Plan<typename K::Rule, typename K::Real>;
 
 }  // namespace fused_optim

@@ -32,6 +32,14 @@
 
 namespace fused_optim {
 
+// The counter of a loop over elements. On the CPU it is as wide as a pointer: hardened builds let
+// a narrower one wrap around, and then do not vectorise the loop.
+#ifdef __CUDACC__
+using LoopIndex = int;
+#else
+using LoopIndex = int64_t;
+#endif
+
 template <class To, class From>
 FO_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "core/plan.h"
-#include "core/rules.h"
 #include "kernels.h"
 
 namespace fused_optim::cpu {
@@ -98,24 +97,24 @@ void select_rows(const Job& job, int64_t index) {
   }
 }
 
-template <class Plan>
-void step_with(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
-               Threads threads) {
+template <class Plan, bool ByRows>
+void step_with(Batch& batch, const Controls& controls, Threads threads) {
   std::vector<Job>& jobs = batch.jobs;
-  std::vector<Plan> plans(jobs.size());
+  std::vector<Plan> plans;
+  plans.reserve(jobs.size());
   TileQueue queue;
   bool selects_rows = false;
   for (size_t i = 0; i < jobs.size(); ++i) {
     Job& job = jobs[i];
-    make_plan(job, settings[job.settings], controls, plans[i]);
-    const int64_t tiles = batch.by_rows ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
-    queue.add(plans[i].skipped ? 0 : tiles, batch.by_rows ? job.candidates * job.width : job.size);
+    plans.push_back(Plan::make(job, *batch.settings[i], controls));
+    const int64_t tiles = ByRows ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
+    queue.add(plans[i].skipped ? 0 : tiles, ByRows ? job.candidates * job.width : job.size);
     selects_rows |= job.derives_mask || job.arrays[kRowStep];
   }
-  if (selects_rows) {
+  if (ByRows && selects_rows) {
     queue.run(threads, [&](size_t i, int64_t tile, int64_t) { select_rows(jobs[i], tile); });
   }
-  const TileKernel kernel = chosen().kernels->find(batch);
+  const TileKernel kernel = chosen().kernels->find(batch.kernel);
   queue.run(threads, [&](size_t i, int64_t tile, int64_t) { kernel(jobs[i], &plans[i], tile); });
 }
 
@@ -123,15 +122,10 @@ void step_with(Batch& batch, const std::vector<Settings>& settings, const Contro
 
 const char* instruction_set() { return chosen().name; }
 
-void step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
-          Threads threads) {
-  visit_rule(batch.rule, [&](auto rule) {
-    using Rule = decltype(rule);
-    if (batch.format.weight == StorageId::kFloat64) {
-      step_with<PlanFor<Rule, double>>(batch, settings, controls, threads);
-    } else {
-      step_with<PlanFor<Rule, float>>(batch, settings, controls, threads);
-    }
+void step(Batch& batch, const Controls& controls, Threads threads) {
+  Rules::visit_kernel(batch.kernel, [&](auto kernel) {
+    using K = decltype(kernel);
+    step_with<PlanFor<K>, K::Rule::kByRows>(batch, controls, threads);
   });
 }
 

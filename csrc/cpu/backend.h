@@ -1,4 +1,4 @@
-// The CPU backend, as the ops see it.
+// The CPU backend, as the host sees it.
 #pragma once
 
 #include <functional>
@@ -14,19 +14,20 @@ using Threads = void (*)(int64_t wanted, const std::function<void()>& work);
 // variable FUSED_OPTIM_CPU names. Null if that one is unknown or cannot run here.
 const char* instruction_set();
 
-void step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
-          Threads threads);
+void step(Batch& batch, const Controls& controls, Threads threads);
 
 double sum_of_squares(const std::vector<NormInput>& inputs, Threads threads);
 
-// Converts between float32 states and 8-bit states, rounding to nearest.
+// A rule's moments as float32 values, and as codes with a scale for every `block_size` of them.
 struct BlockArrays {
   int64_t size;
-  float* values[kMaxStates];
-  uint8_t* codes[kMaxStates];
-  float* scales[kMaxStates];
+  int64_t block_size;  // at most kBlockSize
+  float* values[Rules::kMostMoments];
+  uint8_t* codes[Rules::kMostMoments];
+  float* scales[Rules::kMostMoments];
 };
-void pack_blocks(RuleId rule, const BlockArrays& arrays);
-void unpack_blocks(RuleId rule, const BlockArrays& arrays);
+
+// Packs the values, rounding to nearest, or unpacks the codes. The kernel has 8-bit moments.
+void convert_blocks(KernelId kernel, const BlockArrays& arrays, bool packs);
 
 }  // namespace fused_optim::cpu

@@ -5,11 +5,11 @@
 
 namespace fused_optim::cpu {
 
-// Steps one tile. `plan` is the PlanFor the kernel's rule and format.
+// Steps one tile. `plan` is the PlanFor its kernel.
 using TileKernel = void (*)(const Job& job, const void* plan, int64_t tile);
 
 struct Kernels {
-  TileKernel (*find)(const Batch& batch);
+  TileKernel (*find)(KernelId id);
   double (*sum_of_squares)(const NormInput& input, int64_t tile);
 };
 

@@ -1,46 +1,38 @@
-// Converts whole states to and from 8 bits, for checkpoints.
+// Converts whole moments to and from 8 bits, for checkpoints and changes of `state_dtype`.
 #include <algorithm>
 
 #include "backend.h"
-#include "core/rules.h"
 
 namespace fused_optim::cpu {
 namespace {
 
-template <class Rule>
-void convert(const BlockArrays& arrays, bool packs) {
-  for (int64_t first = 0; first < arrays.size; first += kBlockSize) {
-    const int count = int(smaller<int64_t>(kBlockSize, arrays.size - first));
-    float values[Rule::kStates][kBlockSize], scales[Rule::kStates];
-    uint8_t* codes[Rule::kStates];
-    for (int k = 0; k < Rule::kStates; ++k) {
-      codes[k] = arrays.codes[k] + first;
-      if (packs) {
-        std::copy_n(arrays.values[k] + first, count, values[k]);
-      } else {
-        scales[k] = arrays.scales[k][first / kBlockSize];
-      }
-    }
+template <int Moments, uint32_t Squared>
+void convert(Int8Codec<Moments, Squared> codec, const BlockArrays& arrays, bool packs) {
+  for (int64_t block = 0, first = 0; first < arrays.size; ++block, first += arrays.block_size) {
+    const LoopIndex count = smaller(arrays.block_size, arrays.size - first);
+    float values[Moments][kBlockSize], scales[Moments];
+    uint8_t* codes[Moments];
+    for (int k = 0; k < Moments; ++k) codes[k] = arrays.codes[k] + first;
     if (packs) {
-      const auto half_way = [](int, int) { return 0x8000u; };
-      Int8Blocks::store<Rule, WholeBlock>(values, count, half_way, codes, scales);
-      for (int k = 0; k < Rule::kStates; ++k) arrays.scales[k][first / kBlockSize] = scales[k];
+      for (int k = 0; k < Moments; ++k) std::copy_n(arrays.values[k] + first, count, values[k]);
+      const auto half_way = [](int, LoopIndex) { return 0x8000u; };
+      codec.template store<WholeBlock>(values, count, half_way, codes, scales);
+      for (int k = 0; k < Moments; ++k) arrays.scales[k][block] = scales[k];
     } else {
-      Int8Blocks::load<Rule>(codes, scales, count, values);
-      for (int k = 0; k < Rule::kStates; ++k)
-        std::copy_n(values[k], count, arrays.values[k] + first);
+      for (int k = 0; k < Moments; ++k) scales[k] = arrays.scales[k][block];
+      codec.load(codes, scales, count, values);
+      for (int k = 0; k < Moments; ++k) std::copy_n(values[k], count, arrays.values[k] + first);
     }
   }
 }
 
 }  // namespace
 
-void pack_blocks(RuleId rule, const BlockArrays& arrays) {
-  visit_rule(rule, [&](auto tag) { convert<decltype(tag)>(arrays, true); });
-}
-
-void unpack_blocks(RuleId rule, const BlockArrays& arrays) {
-  visit_rule(rule, [&](auto tag) { convert<decltype(tag)>(arrays, false); });
+void convert_blocks(KernelId id, const BlockArrays& arrays, bool packs) {
+  Rules::visit_kernel(id, [&](auto kernel) {
+    using K = decltype(kernel);
+    if constexpr (K::kBlockwise) convert(typename K::Codec{}, arrays, packs);
+  });
 }
 
 }  // namespace fused_optim::cpu

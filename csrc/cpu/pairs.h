@@ -6,55 +6,67 @@
 
 namespace fused_optim::cpu {
 
-template <class Format>
-constexpr bool kIsAll16Bit =
-    sizeof(typename Format::Weight::Bits) == 2 && sizeof(typename Format::State::Bits) == 2;
+template <class K>
+constexpr bool kIsAll16Bit = sizeof(typename K::Weight::Bits) == 2 &&
+                             (K::kMoments == 0 || sizeof(typename K::State::Bits) == 2);
 
-template <class Rule, class Format>
-FO_INLINE void update_pairs(const Job& job, const PlanFor<Rule, float>& plan, int64_t first) {
-  constexpr int kWords = kBlockSize / 2, kStates = Rule::kStates;
-  const auto word = [&](int array, int i) -> Unaligned<uint32_t>& {
+struct Pairs {
+  static constexpr LoopIndex kWords = kBlockSize / 2;
+
+  const Job& job;
+  int64_t first;
+
+  FO_INLINE Unaligned<uint32_t>& word(int array, LoopIndex i) const {
     return reinterpret_cast<Unaligned<uint32_t>*>(job.array<char>(array) + 2 * first)[i];
-  };
-  alignas(kCacheLine) float weights[2][kWords], states[kStates][2][kWords];
+  }
+  FO_INLINE uint32_t get(int array, LoopIndex i, int half) const {
+    return word(array, i) >> 16 * half & 0xffffu;
+  }
+  FO_INLINE void set(int array, LoopIndex i, uint32_t even, uint32_t odd) const {
+    word(array, i) = (even & 0xffffu) | odd << 16;
+  }
+};
+
+template <class K>
+FO_INLINE void update_pairs(const Job& job, const PlanFor<K>& plan, int64_t first) {
+  constexpr LoopIndex kWords = Pairs::kWords;
+  const Pairs pairs{job, first};
+  alignas(kCacheLine) float weights[2][kWords], moments[K::kSlots][2][kWords];
 
   FO_UNROLL
   for (int half = 0; half < 2; ++half) {
     FO_INDEPENDENT
-    for (int i = 0; i < kWords; ++i) {
-      const auto stored = [&](int array) { return word(array, i) >> 16 * half & 0xffffu; };
-      float weight, own[kStates];
-      if constexpr (Format::kHasResidual) {
-        weight = Format::Weight::load(stored(kWeight), stored(kResidual));
-      } else {
-        weight = Format::Weight::load(stored(kWeight));
-      }
+    for (LoopIndex i = 0; i < kWords; ++i) {
+      Stored<K> stored{
+          pairs.get(kWeight, i, half), K::kHasResidual ? pairs.get(kResidual, i, half) : 0, {}};
       FO_UNROLL
-      for (int k = 0; k < kStates; ++k) own[k] = Format::State::load(stored(kState + k));
-      const float grad = Format::NarrowGrad::load(stored(kGrad)) * plan.grad_factor;
-      Rule::apply(plan.coefficients, grad, weight, own);
-      weights[half][i] = weight;
+      for (int k = 0; k < K::kMoments; ++k) stored.moments[k] = pairs.get(kMoment + k, i, half);
+      const float grad = K::NarrowGrad::load(pairs.get(kGrad, i, half));
+      const Element<K> element = load_and_apply<false>(stored, grad, plan);
+      weights[half][i] = element.weight;
       FO_UNROLL
-      for (int k = 0; k < kStates; ++k) states[k][half][i] = own[k];
+      for (int k = 0; k < K::kMoments; ++k) moments[k][half][i] = element.moments[k];
     }
   }
 
   // Rounding has a loop of its own. After the division, it would make one chain of instructions
   // too long for a processor to overlap with the next.
-  const SpanNoise noise{plan.noise, uint32_t(first), 1};
   FO_INDEPENDENT
-  for (int i = 0; i < kWords; ++i) {
-    word(kWeight, i) = Format::Weight::store(weights[0][i], noise.weight(2 * i)) |
-                       Format::Weight::store(weights[1][i], noise.weight(2 * i + 1)) << 16;
-    if constexpr (Format::kHasResidual) {
-      word(kResidual, i) = (Format::Weight::residual(weights[0][i]) & 0xffffu) |
-                           Format::Weight::residual(weights[1][i]) << 16;
-    }
+  for (LoopIndex i = 0; i < kWords; ++i) {
+    Element<K> even{weights[0][i], {}}, odd{weights[1][i], {}};
     FO_UNROLL
-    for (int k = 0; k < kStates; ++k) {
-      word(kState + k, i) = Format::State::store(states[k][0][i], noise(k, 2 * i)) |
-                            Format::State::store(states[k][1][i], noise(k, 2 * i + 1)) << 16;
+    for (int k = 0; k < K::kMoments; ++k) {
+      even.moments[k] = moments[k][0][i];
+      odd.moments[k] = moments[k][1][i];
     }
+    const uint32_t index = uint32_t(first) + 2 * uint32_t(i);
+    const Stored<K> low = round_to_store(even, plan.noise, index);
+    const Stored<K> high = round_to_store(odd, plan.noise, index + 1);
+    pairs.set(kWeight, i, low.weight, high.weight);
+    if constexpr (K::kHasResidual) pairs.set(kResidual, i, low.residual, high.residual);
+    FO_UNROLL
+    for (int k = 0; k < K::kMoments; ++k)
+      pairs.set(kMoment + k, i, low.moments[k], high.moments[k]);
   }
 }
 

@@ -16,9 +16,9 @@ struct __attribute__((packed, may_alias)) Unaligned {
 
 struct InMemory {
   template <class T>
-  using Cell = T;
+  using For = T;
   template <class T>
-  using WeightCell = Unaligned<T>;
+  using ForWeight = Unaligned<T>;
 };
 
 // Where a prefetch puts its line. For the many streams of a step, the first level is a third slower
@@ -26,7 +26,7 @@ struct InMemory {
 enum Cache { kSecondLevel = 2, kFirstLevel = 3 };
 
 template <Cache Level = kSecondLevel, class T>
-FO_INLINE void prefetch(const T* array, int64_t first, int count) {
+FO_INLINE void prefetch(const T* array, int64_t first, LoopIndex count) {
   // Integers, because the address may lie beyond the array.
   const uintptr_t begin = uintptr_t(array) + uintptr_t(first) * sizeof(T);
   for (uintptr_t offset = 0; offset < count * sizeof(T); offset += kCacheLine) {
@@ -34,64 +34,72 @@ FO_INLINE void prefetch(const T* array, int64_t first, int count) {
   }
 }
 
-template <class Rule, class Format>
-FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, int count) {
-  prefetch(job.array<typename Format::Weight::Bits>(kWeight), first, count);
-  if (Format::kHasNarrowGrad && job.narrow_grad) {
-    prefetch(job.array<typename Format::NarrowGrad::Bits>(kGrad), first_grad, count);
+template <class K>
+FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, LoopIndex count) {
+  prefetch(job.array<typename K::Weight::Bits>(kWeight), first, count);
+  if (K::kHasNarrowGrad && job.narrow_grad) {
+    prefetch(job.array<typename K::NarrowGrad::Bits>(kGrad), first_grad, count);
   } else {
-    prefetch(job.array<typename Format::Real>(kGrad), first_grad, count);
+    prefetch(job.array<typename K::Real>(kGrad), first_grad, count);
   }
   FO_UNROLL
-  for (int k = 0; k < Rule::kStates; ++k) {
-    prefetch(job.array<typename Format::State::Bits>(kState + k), first, count);
+  for (int k = 0; k < K::kMoments; ++k) {
+    prefetch(job.array<typename K::State::Bits>(kMoment + k), first, count);
   }
-  if constexpr (Format::kHasResidual) prefetch(job.array<uint16_t>(kResidual), first, count);
+  if constexpr (K::kHasResidual) prefetch(job.array<uint16_t>(kResidual), first, count);
+}
+
+// The weights of a job from `first` on, without their gradients and moments.
+template <class K>
+FO_INLINE Span<K, InMemory> weights_from(const Job& job, int64_t first) {
+  Span<K, InMemory> span{};
+  span.weights = job.array<Unaligned<typename K::Weight::Bits>>(kWeight) + first;
+  if constexpr (K::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + first;
+  return span;
 }
 
 // At most kBlockSize elements. With 8-bit states, `first` is the start of a block.
-template <class Rule, class Format, bool MaySkip>
-FO_INLINE void update_span(const Job& job, const PlanFor<Rule, typename Format::Real>& plan,
-                           int64_t first, int64_t first_grad, int count) {
-  using Real = typename Format::Real;
-  using NarrowGrad = typename Format::NarrowGrad;
-  const bool narrow = Format::kHasNarrowGrad && job.narrow_grad;
+template <class K, bool MaySkip>
+FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, int64_t first,
+                           int64_t first_grad, LoopIndex count) {
+  using Real = typename K::Real;
+  using NarrowGrad = typename K::NarrowGrad;
+  const bool narrow = K::kHasNarrowGrad && job.narrow_grad;
   alignas(kCacheLine) Real widened[kBlockSize];
   Real* grads = narrow ? widened : job.array<Real>(kGrad) + first_grad;
   auto* narrow_grads = job.array<typename NarrowGrad::Bits>(kGrad) + first_grad;
   if (narrow) {
     FO_INDEPENDENT
-    for (int i = 0; i < count; ++i) widened[i] = NarrowGrad::load(narrow_grads[i]);
+    for (LoopIndex i = 0; i < count; ++i) widened[i] = NarrowGrad::load(narrow_grads[i]);
   }
 
-  float scales[Rule::kStates];
-  Span<Rule, Format, InMemory> span{};
-  span.weights = job.array<Unaligned<typename Format::Weight::Bits>>(kWeight) + first;
-  if constexpr (Format::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + first;
+  float scales[K::kSlots];
+  Span<K, InMemory> span = weights_from<K>(job, first);
   span.grads = grads;
   span.scales = scales;
   span.first = uint32_t(first);
   span.stride = 1;
   FO_UNROLL
-  for (int k = 0; k < Rule::kStates; ++k) {
-    span.states[k] = job.array<typename Format::State::Bits>(kState + k) + first;
-    if constexpr (Format::kBlockwise) scales[k] = job.array<float>(kScale + k)[first / kBlockSize];
+  for (int k = 0; k < K::kMoments; ++k) {
+    span.moments[k] = job.array<typename K::State::Bits>(kMoment + k) + first;
+    if constexpr (K::kBlockwise) scales[k] = job.array<float>(kScale + k)[first / kBlockSize];
   }
 
   update<kBlockSize, WholeBlock, MaySkip>(span, count, plan);
 
-  if constexpr (Format::kBlockwise) {
+  if constexpr (K::kBlockwise) {
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) {
+    for (int k = 0; k < K::kMoments; ++k) {
       job.array<float>(kScale + k)[first / kBlockSize] = scales[k];
     }
   }
   if (plan.writes_grad && narrow) {
     FO_INDEPENDENT
-    for (int i = 0; i < count; ++i) narrow_grads[i] = NarrowGrad::store(grads[i] * plan.unscale);
+    for (LoopIndex i = 0; i < count; ++i)
+      narrow_grads[i] = NarrowGrad::store(grads[i] * plan.unscale);
   } else if (plan.writes_grad) {
     FO_INDEPENDENT
-    for (int i = 0; i < count; ++i) grads[i] *= plan.unscale;
+    for (LoopIndex i = 0; i < count; ++i) grads[i] *= plan.unscale;
   }
 }
 

@@ -18,22 +18,28 @@ Error check_device() {
   const uint64_t device_bit = device < 64 ? uint64_t(1) << device : 0;
   if (error == cudaSuccess && (checked_devices & device_bit)) return {};
 
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  const auto dotted = [](int a, int b) { return std::to_string(a) + "." + std::to_string(b); };
+  const auto version = [&](int number) { return dotted(number / 1000, number % 1000 / 10); };
+  // An older driver runs the probe, which has no arguments, and then refuses a step's.
+  if (driver < kOldestDriver) {
+    return "fused-optim needs a driver for CUDA " + version(kOldestDriver) +
+           " or newer (release 530), but this one is for CUDA " + version(driver);
+  }
+
   cudaFuncAttributes attributes;
   if (error == cudaSuccess) error = cudaFuncGetAttributes(&attributes, probe);
   if (error == cudaSuccess) {
     checked_devices |= device_bit;
     return {};
   }
-  int major = 0, minor = 0, driver = 0;
+  int major = 0, minor = 0;
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
-  cudaDriverGetVersion(&driver);
-  cudaGetLastError();
-  const auto dotted = [](int a, int b) { return std::to_string(a) + "." + std::to_string(b); };
-  return "this build of fused-optim (CUDA " +
-         dotted(CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10) +
+  return "this build of fused-optim (CUDA " + version(CUDART_VERSION) +
          ") cannot run on a GPU of compute capability " + dotted(major, minor) +
-         " with a driver for CUDA " + dotted(driver / 1000, driver % 1000 / 10) +
+         " with a driver for CUDA " + version(driver) +
          ". It needs a driver of at least its own major version, and a capability that its "
          "metadata.json lists. " +
          describe(error);
@@ -49,9 +55,9 @@ int64_t step_workspace_bytes(size_t jobs) {
   return sizeof(TaskIndex) + smaller<size_t>(jobs, kMaxTasks) * sizeof(Task);
 }
 
-Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
-           Queue queue) {
-  const int64_t tile_elements = batch.by_rows ? 0 : dense_tile_elements(batch);
+Error step(Batch& batch, const Controls& controls, Queue queue) {
+  Traversal traversal = dense_traversal(batch.kernel);
+  if (!traversal.launch) traversal = row_traversal();
   auto* index = static_cast<TaskIndex*>(queue.workspace);
   // Launches share the workspace; the stream keeps them in order.
   Table table{index, reinterpret_cast<Task*>(index + 1), 0};
@@ -61,18 +67,14 @@ Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& 
     for (table.count = 0; table.count < kMaxTasks && first + table.count < batch.jobs.size();
          ++table.count) {
       Job& job = batch.jobs[first + table.count];
-      const int64_t more = batch.by_rows ? count_row_tiles(job) : ceil_div(job.size, tile_elements);
       job.first_tile = uint32_t(tiles);
-      tiles += more;
+      tiles += traversal.count_tiles(job);
     }
     // Over 2^40 elements, more than any GPU holds.
     if (tiles > kMaxBlocks) return "too many elements for one launch";
 
-    cudaError_t error =
-        fill_table(table, batch, &batch.jobs[first], settings, controls, queue.stream);
-    if (error == cudaSuccess) {
-      error = (batch.by_rows ? launch_rows : launch_dense)(batch, table, tiles, queue.stream);
-    }
+    cudaError_t error = fill_table(table, batch, first, controls, queue.stream);
+    if (error == cudaSuccess) error = traversal.launch(batch, table, tiles, queue.stream);
     if (error != cudaSuccess) return describe(error);
   }
   return {};

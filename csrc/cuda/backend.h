@@ -1,4 +1,4 @@
-// The CUDA backend, as the ops see it. All calls use the current device and only enqueue work.
+// The CUDA backend, as the host sees it. All calls use the current device and only enqueue work.
 #pragma once
 
 #include <string>
@@ -21,8 +21,7 @@ Error check_device();
 bool is_capturing(void* stream);
 
 int64_t step_workspace_bytes(size_t jobs);
-Error step(Batch& batch, const std::vector<Settings>& settings, const Controls& controls,
-           Queue queue);
+Error step(Batch& batch, const Controls& controls, Queue queue);
 
 int64_t norm_workspace_bytes(size_t inputs);
 Error norm(const std::vector<NormInput>& inputs, const NormOutput& output, Queue queue);

@@ -1,5 +1,4 @@
 // The dense traversal: every element of every task.
-#include "core/rules.h"
 #include "table.cuh"
 #include "warp_step.cuh"
 
@@ -8,67 +7,93 @@ namespace {
 
 constexpr int kThreads = 128;
 
-template <class Format>
-constexpr int kTileElements = kThreads / kWarp * WarpShape<Format>::kElements;
+template <class K>
+constexpr int kTileElements = kThreads / kWarp * WarpShape<K>::kElements;
 
-// Threads that a multiprocessor is to hold at once. Formats that need many registers get fewer.
-template <class Rule, class Format>
+// Threads that a multiprocessor is to hold at once. Kernels that need many registers get fewer.
+template <class K>
 constexpr int resident_threads() {
-  if (Format::kBlockwise) return Rule::kStates == 2 ? 896 : 512;
-  if (Rule::kStates > 2 || sizeof(typename Format::Real) == 8) return 768;
-  return Format::kHasResidual ? 1024 : kMostResident;
+  if (K::kBlockwise) return K::kMoments <= 2 ? 896 : 512;
+  if (K::kMoments > 2 || sizeof(typename K::Real) == 8) return 768;
+  return K::kHasResidual ? 1024 : kMostResident;
 }
 
 // Asks for the tile of a block that is about to start. Requests for whole tiles, in order, keep the
 // memory busier than the threads' loads do. 1,000 tiles ahead is slower than no prefetch.
-template <class Rule, class Format>
-__device__ __forceinline__ void prefetch_later_tile(const Arrays<Rule, Format>& arrays,
-                                                    int64_t first, int64_t size) {
-  constexpr int kTilesAhead = 128, kTile = kTileElements<Format>;
+template <class K>
+__device__ __forceinline__ void prefetch_later_tile(const Job& job, const Arrays<K>& arrays,
+                                                    bool averages, int64_t first) {
+  constexpr int kTilesAhead = 128, kTile = kTileElements<K>;
   const int64_t later = first + kTilesAhead * kTile;
-  if (threadIdx.x == 0 && later + kTile <= size) arrays.prefetch(later, kTile);
+  if (threadIdx.x != 0 || later + kTile > job.size) return;
+  arrays.prefetch(later, kTile);
+  if (averages) prefetch_to_l2(job.array<float>(kAverage) + later, kTile);
 }
 
-template <class Rule, class Format>
-__global__ void __launch_bounds__(kThreads, resident_threads<Rule, Format>() / kThreads)
+// The stream pushes the table out of the cache, and at the next tensor all blocks would wait for
+// it. So near a tensor's end, one warp in a few blocks asks for the next tasks.
+template <class K>
+__device__ __forceinline__ void prefetch_next_tasks(const Table& table, const Task& task,
+                                                    int64_t remaining) {
+  constexpr int kTilesBeforeTheEnd = 1024, kEveryNthBlock = 16;
+  const bool nears_the_end = remaining < kTilesBeforeTheEnd * kTileElements<K>;
+  if (threadIdx.x / kWarp == 1 && nears_the_end && blockIdx.x % kEveryNthBlock == 0) {
+    table.prefetch_after(task);
+  }
+}
+
+// The first element of this warp's run.
+template <class K>
+__device__ __forceinline__ int64_t start_of_run(const Job& job) {
+  return int64_t(blockIdx.x - job.first_tile) * kTileElements<K> +
+         threadIdx.x / kWarp * WarpShape<K>::kElements;
+}
+
+// It reads the weights back from the cache, and is not inlined, so that it takes no registers from
+// the steps that keep no average.
+template <class K>
+__device__ __noinline__ void average_run(const Task& task) {
+  const float rate = task.plan<PlanFor<K>>().average_rate;
+  visit_own_pack<K>(task.job, start_of_run<K>(task.job),
+                    [&](auto access, bool) { average_pack<K>(task.job, rate, access); });
+}
+
+template <class K>
+__global__ void __launch_bounds__(kThreads, resident_threads<K>() / kThreads)
     dense_step(const Table table) {
-  constexpr int kRun = WarpShape<Format>::kElements;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
-  const auto plan = task.plan<PlanFor<Rule, typename Format::Real>>();
-  const Arrays<Rule, Format> arrays(job);
-  const int64_t first =
-      int64_t(blockIdx.x - job.first_tile) * kTileElements<Format> + threadIdx.x / kWarp * kRun;
-  const int64_t remaining = job.size - first;
-  if (plan.skipped || remaining <= 0) return;
-  // The stream has pushed the table out of the cache, and at the next tensor all blocks would wait.
-  const bool nears_the_end = remaining < 1024 * kTileElements<Format>;
-  if (threadIdx.x / kWarp == 1 && nears_the_end && blockIdx.x % 16 == 0) table.prefetch_after(task);
+  const auto plan = task.plan<PlanFor<K>>();
+  const Arrays<K> arrays(job);
+  const int64_t first = start_of_run<K>(job);
+  if (plan.skipped || first >= job.size) return;
+  prefetch_next_tasks<K>(table, task, job.size - first);
   // 8-bit states are bound by arithmetic.
-  if constexpr (!Format::kBlockwise) prefetch_later_tile(arrays, first, job.size);
-  if (job.aligned && remaining >= kRun) {
-    step_whole_run(arrays, plan, first);
-  } else {
-    step_ragged_run(arrays, plan, first, int(smaller<int64_t>(remaining, kRun)));
-  }
+  if constexpr (!K::kBlockwise) prefetch_later_tile(job, arrays, plan.averages, first);
+  visit_own_pack<K>(
+      job, first, [&](auto access, bool inside) { step_pack<true>(arrays, plan, access, inside); });
+  if (plan.averages) average_run<K>(task);
+}
+
+template <class K>
+int64_t count_tiles(const Job& job) {
+  return ceil_div<int64_t>(job.size, kTileElements<K>);
+}
+
+template <class K>
+cudaError_t launch_dense(const Batch&, const Table& table, uint32_t tiles, void* stream) {
+  return launch(dense_step<K>, tiles, kThreads, stream, table);
 }
 
 }  // namespace
 
-int64_t dense_tile_elements(const Batch& batch) {
-  int64_t elements = 0;
-  DenseFormats::visit(batch.format,
-                      [&](auto format) { elements = kTileElements<decltype(format)>; });
-  return elements;
-}
-
-cudaError_t launch_dense(const Batch& batch, const Table& table, uint32_t tiles, void* stream) {
-  void (*kernel)(Table) = nullptr;
-  visit_rule(batch.rule, [&](auto rule) {
-    DenseFormats::visit(
-        batch.format, [&](auto format) { kernel = dense_step<decltype(rule), decltype(format)>; });
+Traversal dense_traversal(KernelId id) {
+  Traversal found{};
+  Rules::visit_kernel(id, [&](auto kernel) {
+    using K = decltype(kernel);
+    if constexpr (!K::Rule::kByRows) found = {count_tiles<K>, launch_dense<K>};
   });
-  return launch(kernel, tiles, kThreads, stream, table);
+  return found;
 }
 
 }  // namespace fused_optim::cuda

@@ -8,36 +8,36 @@
 namespace fused_optim::cuda {
 
 // The job's pointers, read from the table once.
-template <class Rule, class Format>
+template <class K>
 struct Arrays {
-  typename Format::Weight::Bits* weights;
+  typename K::Weight::Bits* weights;
   uint16_t* residuals;
   void* grads;
-  typename Format::State::Bits* states[Rule::kStates];
-  float* scales[Rule::kStates];
+  typename K::State::Bits* moments[K::kSlots];
+  float* scales[K::kSlots];
   bool narrow_grad;
 
   __device__ __forceinline__ explicit Arrays(const Job& job)
-      : weights(job.array<typename Format::Weight::Bits>(kWeight)),
-        residuals(Format::kHasResidual ? job.array<uint16_t>(kResidual) : nullptr),
+      : weights(job.array<typename K::Weight::Bits>(kWeight)),
+        residuals(K::kHasResidual ? job.array<uint16_t>(kResidual) : nullptr),
         grads(job.array<void>(kGrad)),
-        narrow_grad(Format::kHasNarrowGrad && job.narrow_grad) {
+        narrow_grad(K::kHasNarrowGrad && job.narrow_grad) {
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) {
-      states[k] = job.array<typename Format::State::Bits>(kState + k);
-      scales[k] = Format::kBlockwise ? job.array<float>(kScale + k) : nullptr;
+    for (int k = 0; k < K::kMoments; ++k) {
+      moments[k] = job.array<typename K::State::Bits>(kMoment + k);
+      scales[k] = K::kBlockwise ? job.array<float>(kScale + k) : nullptr;
     }
   }
 
   __device__ __forceinline__ void prefetch(int64_t first, int count) const {
     prefetch_to_l2(weights + first, count);
-    if constexpr (Format::kHasResidual) prefetch_to_l2(residuals + first, count);
+    if constexpr (K::kHasResidual) prefetch_to_l2(residuals + first, count);
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) prefetch_to_l2(states[k] + first, count);
+    for (int k = 0; k < K::kMoments; ++k) prefetch_to_l2(moments[k] + first, count);
     if (narrow_grad) {
-      prefetch_to_l2(static_cast<typename Format::NarrowGrad::Bits*>(grads) + first, count);
+      prefetch_to_l2(static_cast<typename K::NarrowGrad::Bits*>(grads) + first, count);
     } else {
-      prefetch_to_l2(static_cast<typename Format::Real*>(grads) + first, count);
+      prefetch_to_l2(static_cast<typename K::Real*>(grads) + first, count);
     }
   }
 };
@@ -54,29 +54,29 @@ struct BlockLanes {
   }
 };
 
-template <class Rule, class Format, int N>
+template <class K, int N>
 struct Fragment {
-  using Real = typename Format::Real;
-  using NarrowGrad = typename Format::NarrowGrad;
+  using Real = typename K::Real;
+  using NarrowGrad = typename K::NarrowGrad;
   using NarrowBits = typename NarrowGrad::Bits;
 
-  Pack<typename Format::Weight::Bits, N> weights;
+  Pack<typename K::Weight::Bits, N> weights;
   Pack<uint16_t, N> residuals;
-  Pack<typename Format::State::Bits, N> states[Rule::kStates];
-  float scales[Rule::kStates];
+  Pack<typename K::State::Bits, N> moments[K::kSlots];
+  float scales[K::kSlots];
   Pack<Real, N> grads;
 
   template <class Access>
-  __device__ __forceinline__ void load(const Arrays<Rule, Format>& from, Access access) {
+  __device__ __forceinline__ void load(const Arrays<K>& from, Access access) {
     weights = access.load(from.weights);
-    if constexpr (Format::kHasResidual) residuals = access.load(from.residuals);
+    if constexpr (K::kHasResidual) residuals = access.load(from.residuals);
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) states[k] = access.load(from.states[k]);
+    for (int k = 0; k < K::kMoments; ++k) moments[k] = access.load(from.moments[k]);
   }
 
   // Widening waits for the data, so gradients are loaded after everything else.
   template <class Access>
-  __device__ __forceinline__ void load_grads(const Arrays<Rule, Format>& from, Access access) {
+  __device__ __forceinline__ void load_grads(const Arrays<K>& from, Access access) {
     if (from.narrow_grad) {
       const auto narrow = access.load(static_cast<const NarrowBits*>(from.grads));
       FO_UNROLL
@@ -87,24 +87,24 @@ struct Fragment {
   }
 
   template <bool MaySkip, class Access>
-  __device__ __forceinline__ void step(const PlanFor<Rule, Real>& plan, Access access) {
-    Span<Rule, Format, InRegisters> span{weights.at, residuals.at,           grads.at,       {},
-                                         scales,     uint32_t(access.first), Access::kStride};
+  __device__ __forceinline__ void step(const PlanFor<K>& plan, Access access) {
+    Span<K, InRegisters> span{weights.at, residuals.at,           grads.at,       {},
+                              scales,     uint32_t(access.first), Access::kStride};
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) span.states[k] = states[k].at;
+    for (int k = 0; k < K::kMoments; ++k) span.moments[k] = moments[k].at;
     update<N, BlockLanes<kBlockSize / N>, MaySkip>(span, N, plan);
   }
 
   template <class Access>
-  __device__ __forceinline__ void store(const Arrays<Rule, Format>& to, Access access) const {
+  __device__ __forceinline__ void store(const Arrays<K>& to, Access access) const {
     access.store(to.weights, weights);
-    if constexpr (Format::kHasResidual) access.store(to.residuals, residuals);
+    if constexpr (K::kHasResidual) access.store(to.residuals, residuals);
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) access.store(to.states[k], states[k]);
+    for (int k = 0; k < K::kMoments; ++k) access.store(to.moments[k], moments[k]);
   }
 
   template <class Access>
-  __device__ __forceinline__ void store_grads(const Arrays<Rule, Format>& to, Access access,
+  __device__ __forceinline__ void store_grads(const Arrays<K>& to, Access access,
                                               Real unscale) const {
     if (to.narrow_grad) {
       store_grads_as<NarrowGrad>(to.grads, access, unscale);

@@ -19,6 +19,7 @@ constexpr int kMostResident = 1152;
 
 // What a kernel's arguments may take together, from CUDA 12.1 on.
 constexpr size_t kArgumentBytes = 32764;
+constexpr int kOldestDriver = 12010;
 
 // A launch copies all of its argument space, used or not, so tables come in several sizes.
 template <class Visitor>
@@ -27,6 +28,12 @@ cudaError_t visit_argument_size(size_t bytes, Visitor visitor) {
   if (bytes <= 12288) return visitor(std::integral_constant<size_t, 12288>{});
   return visitor(std::integral_constant<size_t, kArgumentBytes>{});
 }
+
+// Asks for the 64-byte sector at this address.
+__device__ __forceinline__ void prefetch_sector(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+constexpr int kSectorBytes = 64;
 
 // Unlike <<<>>> with cudaGetLastError, this cannot report an error that other code left behind.
 template <class... Args>
@@ -38,8 +45,11 @@ cudaError_t launch(void (*kernel)(Args...), unsigned blocks, unsigned threads, v
                           pointers, 0, static_cast<cudaStream_t>(stream));
 }
 
+// It also clears the error. torch may share our CUDA runtime, and would report it again as its own.
 inline Error describe(cudaError_t error) {
-  return error == cudaSuccess ? Error() : Error("CUDA error: ") + cudaGetErrorString(error);
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();
+  return Error("CUDA error: ") + cudaGetErrorString(error);
 }
 
 }  // namespace fused_optim::cuda

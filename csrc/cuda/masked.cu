@@ -27,17 +27,15 @@ __device__ uint32_t visible_bits(const uint8_t* mask, const RowTile& tile, int f
 // With few rows visible, a block's time goes to waiting for its mask. This asks for that of a
 // block that has not started yet.
 __device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, int64_t rows_left) {
-  constexpr int kTilesAhead = 2048, kSector = 64;
-  const int own = threadIdx.x * kSector, row = tile.rows() * kTilesAhead + own;
-  if (own < tile.rows() && row < rows_left)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(mask + row));
+  constexpr int kTilesAhead = 2048;
+  const int own = threadIdx.x * kSectorBytes, row = tile.rows() * kTilesAhead + own;
+  if (own < tile.rows() && row < rows_left) prefetch_sector(mask + row);
 }
 
-template <class Format>
-__global__ void __launch_bounds__(kRowThreads,
-                                  (WarpShape<Format>::kWidest == 4 ? kMostResident : 768) /
-                                      kRowThreads) masked_step(const Table table) {
-  constexpr int kPack = WarpShape<Format>::kPack;
+template <class K>
+__global__ void __launch_bounds__(kRowThreads, (WarpShape<K>::kWidest == 4 ? kMostResident : 768) /
+                                                   kRowThreads) masked_step(const Table table) {
+  constexpr int kPack = WarpShape<K>::kPack;
   constexpr int kLanesPerWord = kWord / kPack, kWordsPerTurn = kWarp / kLanesPerWord;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
@@ -51,8 +49,8 @@ __global__ void __launch_bounds__(kRowThreads,
   prefetch_later_mask(mask, tile, job.candidates - tile.first_candidate);
   const uint32_t own_bits = visible_bits(mask, tile, own_first);
 
-  const auto plan = task.plan<PlanFor<SelectiveRule, typename Format::Real>>();
-  const Arrays<SelectiveRule, Format> arrays(job);
+  const auto plan = task.plan<PlanFor<K>>();
+  const Arrays<K> arrays(job);
   const int whole_end = job.aligned ? tile.elements : 0;
   if (plan.skipped) return;
 
@@ -79,10 +77,13 @@ __global__ void __launch_bounds__(kRowThreads,
 
 }  // namespace
 
-RowKernel masked_kernel(FormatId id) {
-  RowKernel kernel = nullptr;
-  RowFormats::visit(id, [&](auto format) { kernel = masked_step<decltype(format)>; });
-  return kernel;
+RowKernel masked_kernel(KernelId id) {
+  RowKernel found = nullptr;
+  Rules::visit_kernel(id, [&](auto kernel) {
+    using K = decltype(kernel);
+    if constexpr (K::Rule::kByRows) found = masked_step<K>;
+  });
+  return found;
 }
 
 }  // namespace fused_optim::cuda

@@ -7,6 +7,7 @@ namespace fused_optim::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kResidentBlocks = kMostResident > 1024 ? 6 : 4;
 constexpr int kPacksPerThread = 4;
 constexpr int kTileBytes = kThreads * kPacksPerThread * 16;
 constexpr uint32_t kMaxBlocks = 8192;
@@ -25,7 +26,7 @@ struct Inputs {
   NormInput at[kCapacity];
 };
 
-template <class Storage>
+template <class Storage, class Real>
 __device__ double sum_tile(const NormInput& input, uint32_t tile) {
   using Bits = typename Storage::Bits;
   constexpr int kPack = 16 / sizeof(Bits), kTile = kTileBytes / sizeof(Bits);
@@ -44,16 +45,28 @@ __device__ double sum_tile(const NormInput& input, uint32_t tile) {
       packs[u] = Interleaved<kPack, 1>{first(u), count - first(u)}.load(data);
     }
   }
-  decltype(Storage::load({})) sum = 0;
+  Real sum = 0;
   FO_UNROLL
   for (int u = 0; u < kPacksPerThread; ++u) {
     FO_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      const auto value = Storage::load(packs[u].at[i]);
+      const Real value = Storage::load(packs[u].at[i]);
       sum += value * value;
     }
   }
   return sum;
+}
+
+template <class Storage>
+__device__ __noinline__ double sum_tile_in_double(const NormInput input, uint32_t tile) {
+  return sum_tile<Storage, double>(input, tile);
+}
+
+// Squares can overflow float32 where their root does not. They are then summed again.
+template <class Storage>
+__device__ double sum_without_overflow(const NormInput& input, uint32_t tile) {
+  const double sum = sum_tile<Storage, float>(input, tile);
+  return sum == INFINITY ? sum_tile_in_double<Storage>(input, tile) : sum;
 }
 
 // Only thread 0 gets the result.
@@ -72,7 +85,7 @@ __device__ double sum_over_block(double value) {
 }
 
 template <size_t Bytes>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     sum_squares(const __grid_constant__ Inputs<Bytes> inputs) {
   const InputsHeader& header = inputs.header;
   // Backwards, which leaves the gradients that the update reads first in the cache.
@@ -90,10 +103,10 @@ __global__ void __launch_bounds__(kThreads)
     while (index + 1 < header.count && inputs.at[index + 1].first_tile <= number) ++index;
     const NormInput& input = inputs.at[index];
     const uint32_t tile = number - input.first_tile;
-    sum += input.storage == StorageId::kFloat32    ? sum_tile<Float32>(input, tile)
-           : input.storage == StorageId::kBFloat16 ? sum_tile<BFloat16>(input, tile)
-           : input.storage == StorageId::kFloat16  ? sum_tile<Float16>(input, tile)
-                                                   : sum_tile<Float64>(input, tile);
+    sum += input.storage == StorageId::kFloat32    ? sum_without_overflow<Float32>(input, tile)
+           : input.storage == StorageId::kBFloat16 ? sum_without_overflow<BFloat16>(input, tile)
+           : input.storage == StorageId::kFloat16  ? sum_tile<Float16, float>(input, tile)
+                                                   : sum_tile<Float64, double>(input, tile);
   }
   sum = sum_over_block<kThreads>(sum);
   if (threadIdx.x == 0) header.sums[block] = sum;

@@ -7,7 +7,14 @@ namespace fused_optim::cuda {
 
 template <class T, int N>
 struct Pack {
-  InRegisters::Cell<T> at[N];
+  Word<T> at[N];
+};
+
+struct InRegisters {
+  template <class T>
+  using For = Word<T>;
+  template <class T>
+  using ForWeight = Word<T>;
 };
 
 // A hint, given only on the architecture where it was measured. The bytes are a multiple of 16.

@@ -42,18 +42,18 @@ __device__ int list_visible_rows(const RowSelection& selection, const RowTile& t
   return count;
 }
 
-template <class Format>
+template <class K>
 __global__ void __launch_bounds__(kThreads) rows_step(const Table table) {
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
-  const auto plan = task.plan<PlanFor<SelectiveRule, typename Format::Real>>();
+  const auto plan = task.plan<PlanFor<K>>();
   if (plan.skipped) return;
   const RowTile tile(job);
   const RowSelection selection(job);
   __shared__ uint16_t visible[kRowTileElements];
   const int turns = list_visible_rows(selection, tile, visible) * tile.columns;
 
-  const Arrays<SelectiveRule, Format> arrays(job);
+  const Arrays<K> arrays(job);
   const float* row_steps = static_cast<const float*>(job.arrays[kRowStep]);
   for (int turn = threadIdx.x; turn < turns; turn += kThreads) {
     const int listed = tile.whole_rows_in(turn);
@@ -64,12 +64,12 @@ __global__ void __launch_bounds__(kThreads) rows_step(const Table table) {
     const Interleaved<1, 1> grad_place{tile.start + element, 1};
     const Interleaved<1, 1> place{grad_place.first + (row - candidate) * selection.width, 1};
 
-    Fragment<SelectiveRule, Format, 1> fragment;
+    Fragment<K, 1> fragment;
     fragment.load(arrays, place);
     const float row_step = row_steps ? row_steps[row] : 0;
     fragment.load_grads(arrays, grad_place);
     auto row_plan = plan;
-    if (row_steps) row_plan.coefficients = plan.coefficients.at_row_step(row_step);
+    if (row_steps) row_plan.rule = plan.rule.at_row_step(row_step);
     fragment.template step<false>(row_plan, place);
     fragment.store(arrays, place);
     if (plan.writes_grad) fragment.store_grads(arrays, grad_place, plan.unscale);
@@ -94,13 +94,13 @@ __global__ void __launch_bounds__(kThreads) derive_masks(const Table table) {
   });
 }
 
-template <class Real>
+template <class Plan>
 __global__ void __launch_bounds__(kThreads) advance_row_steps(const Table table) {
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const RowTile tile(job);
   auto* steps = static_cast<float*>(job.arrays[kRowStep]);
-  if (!steps || task.plan<PlanFor<SelectiveRule, Real>>().skipped) return;
+  if (!steps || task.plan<Plan>().skipped) return;
   const RowSelection selection(job);
   // The tile in which a row starts counts for it.
   for (int row = threadIdx.x + !tile.starts_a_row; row < tile.rows(); row += kThreads) {
@@ -109,8 +109,6 @@ __global__ void __launch_bounds__(kThreads) advance_row_steps(const Table table)
     step = next_step(step);
   }
 }
-
-}  // namespace
 
 int64_t count_row_tiles(const Job& job) {
   return ceil_div<int64_t>(job.candidates * job.width, kRowTileElements);
@@ -127,13 +125,19 @@ cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, 
   const auto run = [&](void (*kernel)(Table)) {
     if (error == cudaSuccess) error = launch(kernel, tiles, kThreads, stream, table);
   };
-  RowFormats::visit(batch.format, [&](auto format) {
-    using Format = decltype(format);
-    if (derives) run(derive_masks);
-    if (counts) run(advance_row_steps<typename Format::Real>);
-    run(counts || sparse ? rows_step<Format> : masked_kernel(batch.format));
+  Rules::visit_kernel(batch.kernel, [&](auto kernel) {
+    using K = decltype(kernel);
+    if constexpr (K::Rule::kByRows) {
+      if (derives) run(derive_masks);
+      if (counts) run(advance_row_steps<PlanFor<K>>);
+      run(counts || sparse ? rows_step<K> : masked_kernel(batch.kernel));
+    }
   });
   return error;
 }
+
+}  // namespace
+
+Traversal row_traversal() { return {count_row_tiles, launch_rows}; }
 
 }  // namespace fused_optim::cuda

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/row_selection.h"
-#include "core/rules.h"
 #include "table.cuh"
 
 namespace fused_optim::cuda {
@@ -47,6 +46,6 @@ class RowTile {
 using RowKernel = void (*)(Table);
 
 // For dense gradients and one step counter per tensor.
-RowKernel masked_kernel(FormatId format);
+RowKernel masked_kernel(KernelId kernel);
 
 }  // namespace fused_optim::cuda

@@ -15,7 +15,7 @@ constexpr int kMaxTasks = kWarp * kWarp;
 
 struct alignas(16) Task {
   Job job;
-  alignas(16) unsigned char plan_bytes[144];
+  alignas(16) unsigned char plan_bytes[Rules::kMostBytes + sizeof(Plan<Rule, double>)];
 
   template <class Plan>
   __device__ const Plan& plan() const {
@@ -48,21 +48,24 @@ struct Table {
 
   // Asks for the next few tasks, a sector for each lane.
   __device__ void prefetch_after(const Task& task) const {
-    const char* sector = reinterpret_cast<const char*>(&task + 1) + threadIdx.x % kWarp * 64;
-    if (sector < reinterpret_cast<const char*>(tasks + count))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(sector));
+    const char* sector =
+        reinterpret_cast<const char*>(&task + 1) + threadIdx.x % kWarp * kSectorBytes;
+    if (sector < reinterpret_cast<const char*>(tasks + count)) prefetch_sector(sector);
   }
 };
 
-cudaError_t fill_table(const Table& table, const Batch& batch, const Job* jobs,
-                       const std::vector<Settings>& settings, const Controls& controls,
-                       void* stream);
+// Fills the table with the batch's jobs from `first` on.
+cudaError_t fill_table(const Table& table, const Batch& batch, size_t first,
+                       const Controls& controls, void* stream);
 
-// Each traversal says how many tiles a job takes, and then runs a block for each tile of a table.
-int64_t dense_tile_elements(const Batch& batch);
-cudaError_t launch_dense(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
+// A traversal says how many tiles a job takes, and then runs a block for each tile of a table.
+struct Traversal {
+  int64_t (*count_tiles)(const Job& job);
+  cudaError_t (*launch)(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
+};
 
-int64_t count_row_tiles(const Job& job);
-cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
+// Null for a rule that goes by rows.
+Traversal dense_traversal(KernelId kernel);
+Traversal row_traversal();
 
 }  // namespace fused_optim::cuda

@@ -5,29 +5,28 @@
 
 namespace fused_optim::cuda {
 
-template <class Format>
+template <class K>
 struct WarpShape {
-  static constexpr int kWidest =
-      larger(sizeof(typename Format::Weight::Bits), sizeof(typename Format::State::Bits));
+  static constexpr int kWidest = larger(sizeof(typename K::Weight::Bits),
+                                        K::kMoments > 0 ? sizeof(typename K::State::Bits) : 0);
   // 8-bit states take longer packs, to spread the work per block over more elements.
-  static constexpr int kPack = Format::kBlockwise ? 8 : 16 / kWidest;
+  static constexpr int kPack = K::kBlockwise ? 8 : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
   // Threads whose interleaved elements are consecutive between them.
-  static constexpr int kLanes = Format::kBlockwise ? kBlockSize / kPack : kWarp;
+  static constexpr int kLanes = K::kBlockwise ? kBlockSize / kPack : kWarp;
 };
 
 // `inside` is false for a pack beyond the end, which only takes part in its block's shuffles.
-template <bool MaySkip, class Rule, class Format, class Access>
-__device__ __forceinline__ void step_pack(const Arrays<Rule, Format>& arrays,
-                                          const PlanFor<Rule, typename Format::Real>& plan,
+template <bool MaySkip, class K, class Access>
+__device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor<K>& plan,
                                           Access access, bool inside = true) {
-  using Shape = WarpShape<Format>;
-  Fragment<Rule, Format, Shape::kPack> fragment;
+  using Shape = WarpShape<K>;
+  Fragment<K, Shape::kPack> fragment;
   const uint64_t block = uint64_t(access.first) / kBlockSize;
   fragment.load(arrays, access);
-  if constexpr (Format::kBlockwise) {
+  if constexpr (K::kBlockwise) {
     FO_UNROLL
-    for (int k = 0; k < Rule::kStates; ++k) {
+    for (int k = 0; k < K::kMoments; ++k) {
       fragment.scales[k] = inside ? arrays.scales[k][block] : 0.0f;
     }
   }
@@ -36,34 +35,41 @@ __device__ __forceinline__ void step_pack(const Arrays<Rule, Format>& arrays,
   if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
   fragment.template step<MaySkip>(plan, access);
   fragment.store(arrays, access);
-  if constexpr (Format::kBlockwise) {
+  if constexpr (K::kBlockwise) {
     __syncwarp();  // every lane has read the old scales
     if (inside && threadIdx.x % Shape::kLanes == 0) {
       FO_UNROLL
-      for (int k = 0; k < Rule::kStates; ++k) arrays.scales[k][block] = fragment.scales[k];
+      for (int k = 0; k < K::kMoments; ++k) arrays.scales[k][block] = fragment.scales[k];
     }
   }
 }
 
-// A full run from an aligned start, in accesses of 16 bytes.
-template <class Rule, class Format>
-__device__ __forceinline__ void step_whole_run(const Arrays<Rule, Format>& arrays,
-                                               const PlanFor<Rule, typename Format::Real>& plan,
-                                               int64_t first) {
-  constexpr int kPack = WarpShape<Format>::kPack;
-  step_pack<true>(arrays, plan, Whole<kPack>{first + threadIdx.x % kWarp * kPack});
+// Moves the average of a pack's weights, which this thread has just stored.
+template <class K, class Access>
+__device__ __forceinline__ void average_pack(const Job& job, float rate, Access access) {
+  constexpr int kPack = WarpShape<K>::kPack;
+  auto averages = access.load(job.array<float>(kAverage));
+  auto weights = access.load(job.array<typename K::Weight::Bits>(kWeight));
+  Pack<uint16_t, kPack> residuals;
+  if constexpr (K::kHasResidual) residuals = access.load(job.array<uint16_t>(kResidual));
+  update_average(Span<K, InRegisters>{weights.at, residuals.at}, kPack, rate, averages.at);
+  access.store(job.array<float>(kAverage), averages);
 }
 
-// The first `count` elements of a run, at any alignment.
-template <class Rule, class Format>
-__device__ __forceinline__ void step_ragged_run(const Arrays<Rule, Format>& arrays,
-                                                const PlanFor<Rule, typename Format::Real>& plan,
-                                                int64_t first, int count) {
-  using Shape = WarpShape<Format>;
-  const int lane = threadIdx.x % kWarp, member = lane % Shape::kLanes;
-  const int offset = (lane - member) * Shape::kPack + member;
-  const Interleaved<Shape::kPack, Shape::kLanes> access{first + offset, count - offset};
-  step_pack<true>(arrays, plan, access, access.remaining > 0);
+// Calls `visitor` with this thread's pack of the run that starts at `first`, and whether any of it
+// is inside the tensor.
+template <class K, class Visitor>
+__device__ __forceinline__ void visit_own_pack(const Job& job, int64_t first, Visitor visitor) {
+  using Shape = WarpShape<K>;
+  const int64_t remaining = job.size - first;
+  const int lane = threadIdx.x % kWarp;
+  if (job.aligned && remaining >= Shape::kElements) {
+    visitor(Whole<Shape::kPack>{first + lane * Shape::kPack}, true);
+  } else {
+    const int member = lane % Shape::kLanes, offset = (lane - member) * Shape::kPack + member;
+    const int count = int(smaller<int64_t>(remaining, Shape::kElements)) - offset;
+    visitor(Interleaved<Shape::kPack, Shape::kLanes>{first + offset, count}, count > 0);
+  }
 }
 
 }  // namespace fused_optim::cuda

@@ -1,15 +1,19 @@
-"""Fused AdamW, selective Adam and Adan for CUDA and the CPU."""
+"""Fused AdamW, selective Adam, Adan, Lion and SGD for CUDA and the CPU."""
 
-from . import _fake, compat  # noqa: F401  (_fake registers the ops' fake implementations)
-from ._adam import Adam, AdamW, fused_adamw
-from ._adan import Adan, adan
-from ._norm import grad_norm
-from ._selective import SelectiveAdam, selective_adam
+from . import compat
+from ._step.norm import grad_norm
+from .optimizers.adam import Adam, AdamW, fused_adamw
+from .optimizers.adan import Adan, adan
+from .optimizers.lion import Lion
+from .optimizers.selective_adam import SelectiveAdam, selective_adam
+from .optimizers.sgd import SGD
 
 __all__ = [
+    "SGD",
     "Adam",
     "AdamW",
     "Adan",
+    "Lion",
     "SelectiveAdam",
     "adan",
     "compat",

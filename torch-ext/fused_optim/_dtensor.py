@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+from ._torch_internals import local, spec_of, specs_of, wrap_shard
+from ._types import Namer
+
+PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def _api() -> Any:
@@ -19,37 +22,14 @@ def _api() -> Any:
 
 
 def has_dtensors(types: set[type]) -> bool:
-    if types <= _PLAIN:
+    if types <= PLAIN_TYPES:
         return False
     api = _api()
     return api is not None and any(issubclass(kind, api.DTensor) for kind in types)
 
 
-def spec_of(tensor: Tensor) -> Any:
-    """The mesh and placements of a DTensor, and None for any other tensor."""
-    return getattr(tensor, "_spec", None)
-
-
-def local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def local_tensors(tensors: Sequence[Any]) -> list[Tensor]:
-    try:
-        return [tensor._local_tensor for tensor in tensors]
-    except AttributeError:
-        return list(map(local, tensors))
-
-
-def grads_of(params: Sequence[Tensor]) -> list[Tensor | None]:
-    # torch would search every DTensor for a __torch_function__, which doubles the time.
-    with torch._C.DisableTorchFunctionSubclass():
-        return [param.grad for param in params]
-
-
-def whole(tensor: Any) -> Tensor:
-    result: Tensor = tensor if spec_of(tensor) is None else tensor.full_tensor()
-    return result
+def whole(tensor: Any) -> Any:
+    return tensor if spec_of(tensor) is None else tensor.full_tensor()
 
 
 def sharded_dims(spec: Any) -> list[int]:
@@ -62,6 +42,15 @@ def sharded_dims(spec: Any) -> list[int]:
     ]
 
 
+def shards_by_dim(tensor: Tensor) -> dict[int, int]:
+    """Into how many shards each sharded dimension of the tensor is cut."""
+    spec, counts = spec_of(tensor), dict[int, int]()
+    for d in sharded_dims(spec):
+        dim = spec.placements[d].dim
+        counts[dim] = counts.get(dim, 1) * spec.mesh.size(d)
+    return counts
+
+
 def describe(tensor: Tensor) -> str:
     spec = spec_of(tensor)
     return (
@@ -69,96 +58,90 @@ def describe(tensor: Tensor) -> str:
     )
 
 
-def placed_alike(a: Tensor, b: Tensor) -> bool:
-    first, second = spec_of(a), spec_of(b)
-    if first is None or second is None or first is second:
-        return first is second
-    return bool(first.placements == second.placements and first.mesh == second.mesh)
-
-
-def expect_placed_alike(name: str, tensors: Sequence[Tensor], params: Sequence[Tensor]) -> None:
-    for index, (tensor, param) in enumerate(zip(tensors, params)):
-        if not placed_alike(tensor, param):
-            raise ValueError(f"{name}[{index}]: expected {describe(param)}, got {describe(tensor)}")
-
-
-def _layouts(tensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Each tensor's mesh and placements; None and () for a plain tensor."""
-    try:
-        specs = [tensor._spec for tensor in tensors]
-        return [spec.mesh for spec in specs], [spec.placements for spec in specs]
-    except AttributeError:
-        specs = list(map(spec_of, tensors))
-        return [s and s.mesh for s in specs], [s.placements if s else () for s in specs]
-
-
-# The last placements of parameters and gradients that agreed. Comparing two placements is slow
-# unless they are one object, and these usually are the next step's. They are immutable and are
-# compared by value, so this cannot go stale.
-_last_agreeing: list[list[Any]] = []
-
-
-def align_grads(params: Sequence[Tensor], grads: Sequence[Any]) -> Sequence[Tensor]:
-    """The gradients, redistributed where they are not placed like their parameters."""
-    meshes, placements = _layouts(params)
-    grad_meshes, grad_placements = _layouts(grads)
-    if meshes != grad_meshes:
-        index = [a == b for a, b in zip(meshes, grad_meshes)].index(False)
-        raise ValueError(
-            f"grads[{index}]: expected {describe(params[index])}, got {describe(grads[index])}"
+def _misplaced(tensors: Sequence[Any], param_specs: Sequence[Any]) -> list[int]:
+    # Comparing meshes or placements is slow, unless they are one object inside a tuple.
+    return [
+        index
+        for index, (spec, wanted) in enumerate(zip(specs_of(tensors), param_specs))
+        if spec is not wanted
+        and tensors[index] is not None
+        and (
+            spec is None
+            or wanted is None
+            or (spec.mesh, spec.placements) != (wanted.mesh, wanted.placements)
         )
-    global _last_agreeing
-    is_eager, both = not torch.compiler.is_compiling(), [placements, grad_placements]
-    known = is_eager and both == _last_agreeing
-    if not known:
-        _refuse_partial(params, placements)
-    if known or placements == grad_placements:
-        if is_eager:
-            _last_agreeing = both
-        return grads
-    with torch.no_grad():
-        return [
-            grad if given == wanted else grad.redistribute(placements=wanted)
-            for grad, given, wanted in zip(grads, grad_placements, placements)
-        ]
+    ]
 
 
-def _refuse_partial(params: Sequence[Tensor], placements: Sequence[Any]) -> None:
+def placed_alike(tensor: Tensor, param: Tensor) -> bool:
+    return not _misplaced([tensor], [spec_of(param)])
+
+
+def _refuse_placement(name: str, tensor: Tensor, param: Tensor) -> ValueError:
+    return ValueError(f"{name}: expected {describe(param)}, got {describe(tensor)}")
+
+
+def expect_placed_alike(
+    key: str, tensors: Sequence[Any], params: Sequence[Tensor], name: Namer
+) -> None:
+    for index in _misplaced(tensors, specs_of(params)):
+        raise _refuse_placement(name(key, index), tensors[index], params[index])
+
+
+def align_grads(params: Sequence[Tensor], grads: Sequence[Any], name: Namer) -> list[Any]:
+    """The gradients, redistributed where they are not placed like their parameters."""
+    specs, aligned = specs_of(params), list(grads)
+    misplaced = _misplaced(grads, specs)
+    if misplaced:
+        refuse_partial(params, name)
+    for index in misplaced:
+        given, wanted = spec_of(grads[index]), specs[index]
+        if given is None or wanted is None or given.mesh != wanted.mesh:
+            raise _refuse_placement(name("grad", index), grads[index], params[index])
+        with torch.no_grad():
+            aligned[index] = grads[index].redistribute(placements=wanted.placements)
+    return aligned
+
+
+def refuse_partial(params: Sequence[Tensor], name: Namer) -> None:
     partial = _api().Partial
+    placements = [() if spec is None else spec.placements for spec in specs_of(params)]
     if not any(issubclass(kind, partial) for kind in set(map(type, chain(*placements)))):
         return
     for index, own in enumerate(placements):
         if any(isinstance(placement, partial) for placement in own):
-            raise ValueError(
-                f"params[{index}]: expected Shard or Replicate, got {describe(params[index])}"
-            )
+            got = describe(params[index])
+            raise ValueError(f"{name('param', index)}: expected Shard or Replicate, got {got}")
 
 
-def noise_ids(params: Sequence[Tensor], positions: Iterable[int]) -> list[int]:
-    """Ids that differ between shards and agree between replicas."""
+def noise_ids(params: Sequence[Tensor]) -> list[int]:
+    """For each parameter, an id that differs between shards and agrees between replicas."""
     ids = []
-    for param, position in zip(params, positions):
-        spec, shard = spec_of(param), 0
-        coordinate = spec and spec.mesh.get_coordinate()
+    for position, spec in enumerate(specs_of(params)):
+        shard, coordinate = 0, spec and spec.mesh.get_coordinate()
         for d in sharded_dims(spec) if coordinate else ():
             shard = shard * spec.mesh.size(d) + coordinate[d]
         ids.append(shard << 32 | position)
     return ids
 
 
-def local_masks(params: Sequence[Tensor], masks: Sequence[Tensor]) -> list[Tensor]:
+def local_masks(params: Sequence[Any], mask: Tensor | None, name: Namer) -> list[Any]:
     """For each parameter, its shard's part of the mask, if there is one."""
-    for index, param in enumerate(params):
-        spec = spec_of(param)
+    masks = []
+    for index, (param, spec) in enumerate(zip(params, specs_of(params))):
         if any(spec.placements[d] != _api().Shard(0) for d in sharded_dims(spec)):
-            raise ValueError(f"params[{index}]: expected sharding by rows, got {describe(param)}")
-    return [_local_mask(index, param, mask) for mask in masks for index, param in enumerate(params)]
+            got = describe(param)
+            raise ValueError(f"{name('param', index)}: expected sharding by rows, got {got}")
+        if mask is not None and param is not None and mask.shape[:1] != param.shape[:1]:
+            raise ValueError(
+                f"mask: expected shape {list(param.shape[:1])}, an element for each row of "
+                f"{name('param', index)}, got {list(mask.shape)}"
+            )
+        masks.append(None if mask is None or param is None else _local_mask(param, mask))
+    return masks
 
 
-def _local_mask(index: int, param: Tensor, mask: Tensor) -> Tensor:
-    if mask.shape[:1] != param.shape[:1]:
-        expected = f"shape {list(param.shape[:1])}, an element for each row of params[{index}]"
-        raise ValueError(f"mask: expected {expected}, got {list(mask.shape)}")
+def _local_mask(param: Tensor, mask: Tensor) -> Tensor:
     if placed_alike(mask, param):
         return local(mask)
     spec, rows = spec_of(param), whole(mask)
@@ -176,46 +159,14 @@ def like(param: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Te
     spec = spec_of(param)
     if spec is None:
         return shard
-    stride = param.stride() if shape is None else (1,)
-    return _wrap(shard, spec.mesh, spec.placements, param.shape if shape is None else shape, stride)
+    if shape is None:
+        return wrap_shard(shard, spec, param.shape, param.stride())
+    return wrap_shard(shard, spec, shape, torch.empty(shape, device="meta").stride())
 
 
-def per_shard(param: Tensor, values: Tensor) -> Tensor:
-    """Joins vectors of one length, one from each shard of `param`, as a DTensor."""
+def own_part(value: Tensor, param: Tensor) -> Tensor:
+    """If `param` is a DTensor and `value` a whole tensor that all ranks have, this rank's part."""
     spec = spec_of(param)
-    if spec is None:
-        return values
-    dims, api, length = sharded_dims(spec), _api(), len(values)
-    for d in dims:
-        length *= spec.mesh.size(d)
-    placements = [api.Shard(0) if d in dims else api.Replicate() for d in range(spec.mesh.ndim)]
-    return _wrap(values, spec.mesh, placements, (length,), (1,))
-
-
-def _wrap(
-    shard: Tensor, mesh: Any, placements: Any, shape: Sequence[int], stride: Sequence[int]
-) -> Tensor:
-    # DTensor.from_local would move an offloaded shard to the mesh's device.
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    meta = TensorMeta(torch.Size(shape), tuple(stride), shard.dtype)
-    wrapped: Tensor = _api().DTensor(
-        shard, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False
-    )
-    return wrapped
-
-
-def largest_shard(param: Tensor) -> int:
-    """The most elements that any rank holds."""
-    spec, shape = spec_of(param), list(param.shape)
-    for d in sharded_dims(spec):
-        dim = spec.placements[d].dim
-        shape[dim] = -(-shape[dim] // spec.mesh.size(d))
-    return torch.Size(shape).numel()
-
-
-def sharding_text(param: Tensor) -> str:
-    """For each sharded dimension of the mesh: the tensor's dimension, shards and split factor."""
-    spec = spec_of(param)
-    parts = [(spec.placements[d], spec.mesh.size(d)) for d in sharded_dims(spec)]
-    return ",".join(f"{p.dim}:{count}:{getattr(p, 'split_factor', 1)}" for p, count in parts)
+    if spec is None or spec_of(value) is not None:
+        return value
+    return _api().distribute_tensor(value.detach(), spec.mesh, spec.placements, src_data_rank=None)

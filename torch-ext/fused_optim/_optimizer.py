@@ -1,36 +1,31 @@
-"""What the optimizer classes share: one call of an op for all groups, and checkpoints."""
+"""What all optimizer classes share: groups, the step, and checkpoints."""
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, islice
-from operator import is_
+from collections.abc import Mapping
 from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from . import _checkpoint, _dtensor, _states
-from ._checkpoint import Entry, Group
-from ._checks import check_numbers
-from ._groups import distinct_groups
-from ._layout import Layout
-from ._native import Operands, as_tensor, expect_tensors, run_step
-from ._norm import distributed_norm, local_norm
-from ._settings import SKIP_NONFINITE, Groups, Settings
+from . import _dtensor
+from ._options import check_group, needs_norm, plain, state_dtype_of
+from ._rules import RULES, STEP, Rule
+from ._state import loading, saved_groups, saving
+from ._state.fitting import Fitter, has_own_state, is_capturing
+from ._state.layout import Layout
+from ._step.live import LiveRequest, parameter_name, step_live
+from ._torch_internals import TorchOptimizer, add_param_group, is_managed_by_fsdp1
+from ._types import Closure, Entry, Group, Number, Params
 
-Closure = Callable[[], Any]
-Params = Iterable[Any]
+# A loaded state may use the checkpoint's memory, but not that of another optimizer.
+_ALL_OPTIMIZERS: WeakSet[FusedOptimizer] = WeakSet()
 
-# torch wraps this in a guard that imports its compiler, which takes longer than loading and
-# stepping this package.
-_add_param_group = inspect.unwrap(Optimizer.add_param_group)
-
-_GROUP_LABELS = ("lr", "beta1", "beta2", "beta3", "eps", "weight_decay", "max_grad_norm")
+# An option that is newer than release 1 is in a group only where it is set. A distributed
+# checkpoint does not load into an optimizer that has a key which it lacks.
+_ONLY_WHERE_SET = ("ema_decay",)
 
 
 def evaluate(closure: Closure | None) -> Any:
@@ -40,212 +35,182 @@ def evaluate(closure: Closure | None) -> Any:
         return closure()
 
 
-class FusedOptimizer(Optimizer):
-    """Nothing is kept between steps but `state`: users may swap parameters, states and options."""
+class FusedOptimizer(TorchOptimizer):
+    """A subclass names its rule, and passes its constructor's `locals()` as `arguments`."""
 
-    _op: ClassVar[Any]
-    _by_rows: ClassVar[bool] = False
-    _beta_count: ClassVar[int] = 2
-    # The keys that `_settings` and `_layout` read.
-    _option_keys: ClassVar[tuple[str, ...]]
-    # A checkpoint whose groups lack one of these is from another optimizer.
-    _saved_keys: ClassVar[tuple[str, ...]] = ("lr", "betas", "eps")
+    _rule_name: ClassVar[str]
+    # Whether other libraries keep "step" in this optimizer's state. Without it, one is assumed.
+    _others_count_steps: ClassVar[bool] = True
 
-    _was_captured = False
+    def __init__(self, params: Params, arguments: Mapping[str, Any]) -> None:
+        defaults = {
+            key: tuple(value) if key == "betas" else value
+            for key, value in arguments.items()
+            if key not in ("self", "params", "__class__")
+            and not (value is None and key in _ONLY_WHERE_SET)
+        }
+        check_group(self._rule, defaults, is_new=True)
+        self._start_record()
+        super().__init__(
+            params, {**defaults, saved_groups.VERSION_KEY: saved_groups.FORMAT_VERSION}
+        )
+        self._attach()
 
-    def __init__(self, params: Params, defaults: Group) -> None:
-        self._check_group(defaults)
-        super().__init__(params, {**defaults, "format_version": _checkpoint.FORMAT_VERSION})
+    def _attach(self) -> None:
+        """What a copy of the optimizer needs again."""
+        self._follow_grad_scaler()
+        self.register_state_dict_post_hook(type(self)._to_checkpoint, prepend=True)  # type: ignore[arg-type]
+        _ALL_OPTIMIZERS.add(self)
+
+    def _start_record(self) -> None:
         # torch.compile drops assignments to an optimizer's attributes, but not to a dict in one.
-        self._last_step: dict[str, Tensor | None] = {"grad_norm": None}
+        self._record: dict[str, Any] = {
+            "grad_norm": None,
+            "built_with": [],  # for each group
+            "refusal": None,  # why no step may be taken now
+            "has_stepped": False,
+            "was_captured": False,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.setdefault("_last_step", {"grad_norm": None})
+        if "_record" not in vars(self):
+            self._start_record()
+            self._attach()
+
+    @property
+    def _rule(self) -> Rule:
+        return RULES[self._rule_name]
+
+    @property
+    def _fitter(self) -> Fitter:
+        return Fitter(self._rule, self._adopt_entry)
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's norm before clipping, if it had `max_grad_norm` or `skip_nonfinite`."""
-        return self._last_step["grad_norm"]
+        """The last step's gradient norm before clipping, if that step measured or was given one."""
+        return self._record["grad_norm"]
 
-    def _settings(self, group: Mapping[str, Any]) -> Settings:
-        raise NotImplementedError
+    @grad_norm.setter
+    def grad_norm(self, value: Any) -> None:
+        self._record["grad_norm"] = value
 
-    def _layout(self, group: Mapping[str, Any]) -> Layout:
-        raise NotImplementedError
+    def _required_keys(self) -> list[str]:
+        """A checkpoint whose groups lack one of these is from another optimizer."""
+        return list({option.key: True for option in self._rule.options if option.type == "number"})
 
     def _adopt_group(self, group: Group) -> None:
         """Edits a group that is being loaded."""
 
     def _adopt_entry(self, entry: Entry, saved_group: Group) -> Entry:
-        """A saved state under this class's keys."""
-        return entry
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        return bool(self.defaults.get("fused"))
-
-    def _check_group(self, group: Group) -> None:
-        check_numbers(group, self._beta_count)
-        self._settings(group)
+        """A state that another library saved, under this class's keys."""
+        if STEP in entry or self._others_count_steps:
+            return entry
+        present = {key: value for key, value in entry.items() if value is not None}
+        return {**present, STEP: 1} if has_own_state(present, self._rule) else present
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters. Its options are checked first, and default to the class's.
+
+        Args:
+            param_group: a dict with "params" and any of the constructor's options.
+        """
         if isinstance(param_group, dict):
-            self._check_group({**self.defaults, **param_group})
-        _add_param_group(self, param_group)
+            check_group(self._rule, {**self.defaults, **param_group}, is_new=True)
+        add_param_group(self, param_group)
+        group = self.param_groups[-1]
+        group["state_dtype"] = state_dtype_of(group)
+        self._record["built_with"].append(saved_groups.sticky_options(group))
 
-    def _init_group(self) -> None:
-        """Creates missing state. torch.compile runs a method of this name instead of tracing it."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                if param.grad is not None and not self.state.get(param):
-                    self.state[param] = self._layout(group).create(param)
+    def _name_tensor(self, key: str, position: int) -> str:
+        return parameter_name(self.param_groups, position)
 
-    def _step(self, mask: Tensor | None = None) -> None:
+    def _fit_states(self) -> None:
+        self.state.update(self._fitter.for_step(self.param_groups, self.state, self._name_tensor))
+
+    def _refuse_while_blocked(self) -> None:
+        if self._record["refusal"]:
+            raise RuntimeError(self._record["refusal"])
+
+    def _take_step(self, mask: Tensor | None, grad_norm: Number | None) -> None:
+        self._refuse_while_blocked()
+        record = self._record
         if torch.compiler.is_compiling():
-            self._init_group()
-        elif _states.is_capturing():
-            self._was_captured = True
-        members = [group["params"] for group in self.param_groups]
-        everything = list(chain.from_iterable(members))
-        params, sizes = everything, list(map(len, members))
-        masks = () if mask is None else [mask]
-        distributed = _dtensor.has_dtensors({*map(type, everything), *map(type, masks)})
-        grads: list[Any] = (
-            _dtensor.grads_of(params) if distributed else [param.grad for param in params]
+            self._fit_states_while_compiling()
+        elif not record["has_stepped"]:
+            self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
+            record["has_stepped"] = True
+        if not torch.compiler.is_compiling() and is_capturing():
+            record["was_captured"] = True
+        if grad_norm is not None:
+            grad_norm = _dtensor.whole(plain(grad_norm))
+            if isinstance(grad_norm, (int, float)):
+                grad_norm = torch.tensor(grad_norm, dtype=torch.float64, device="cpu")
+        request = LiveRequest(
+            self._rule_name,
+            self.param_groups,
+            self.state,
+            mask=mask,
+            # GradScaler sets these two.
+            grad_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
+            grad_norm=grad_norm,
         )
-        positions: list[int] = []
-        if [grad for grad in grads if grad is None]:  # quicker than any()
-            positions = [i for i, grad in enumerate(grads) if grad is not None]
-            remaining = iter([grad is not None for grad in grads])
-            sizes = [sum(islice(remaining, size)) for size in sizes]
-            params, grads = [params[i] for i in positions], [grads[i] for i in positions]
+        request.record = record
+        step_live(request, self._fitter)
 
-        rows, distinct = distinct_groups(self.param_groups, self._option_keys)
-        groups = Groups(
-            sizes,
-            rows,
-            [group["lr"] for group in self.param_groups],
-            [self._settings(g) for g in distinct],
-        )
-        try:
-            self._step_params(
-                everything,
-                Operands(params, grads, (), (), masks, positions, distributed),
-                groups,
-                distinct,
-            )
-        except (RuntimeError, TypeError, ValueError) as error:
-            self._name_culprits(error, positions or range(len(params)))
-            raise
-
-    def _step_params(
-        self, everything: list[Tensor], operands: Operands, groups: Groups, distinct: list[Group]
-    ) -> None:
-        params, distributed = operands.params, operands.has_dtensors
-        grads = _dtensor.align_grads(params, operands.grads) if distributed else operands.grads
-        grad_scale = as_tensor("grad_scale", getattr(self, "grad_scale", None))
-        # The norm comes first, so that a GPU works on it while the states are gathered.
-        norm = None
-        if any(s.max_grad_norm or s.flags & SKIP_NONFINITE for s in groups.settings):
-            norm = (
-                distributed_norm(grads, everything, grad_scale)
-                if distributed
-                else local_norm(grads, grad_scale)
-            )
-
-        layouts = [self._layout(group) for group in distinct]
-        entries = self._entries(params)
-        created = {} if all(entries) else _states.create_entries(params, entries, layouts, groups)
-        states, steps = _states.gather(params, entries, layouts, groups)
-        operands = operands._replace(grads=self._prepare_grads(grads), states=states, steps=steps)
-        found_inf = getattr(self, "found_inf", None)
-        try:
-            run_step(
-                self._op,
-                operands,
-                groups,
-                by_rows=self._by_rows,
-                grad_scale=grad_scale,
-                found_inf=found_inf,
-                grad_norm=norm,
-            )
-        except RuntimeError:
-            for key in ("step", *layouts[0].moments[:2]):
-                expect_tensors(key, [entry[key] for entry in entries])
-            raise
-        # Only now, so that a refused step leaves no trace.
-        if created:
-            self.state.update(created)
-        if norm is not None:
-            self._last_step["grad_norm"] = norm
-
-    def _entries(self, params: Sequence[Tensor]) -> list[Any]:
-        state = self.state
-        # A tensor's hash is a Python call, and the state is usually in the parameters' order.
-        if (
-            not torch.compiler.is_compiling()
-            and len(state) == len(params)
-            and all(map(is_, state, params))
-        ):
-            return list(state.values())
-        return [state.get(param) for param in params]
-
-    def _prepare_grads(self, grads: Sequence[Tensor]) -> Sequence[Tensor]:
-        return grads
-
-    def _param_names(self) -> list[str]:
-        names = []
-        for number, group in enumerate(self.param_groups):
-            given = group.get("param_names", ())
-            for index in range(len(group["params"])):
-                known = (
-                    f"parameter {given[index]!r}" if index < len(given) else f"parameter {index}"
+    def _refuse_what_fsdp1_breaks(self, measures: bool) -> None:
+        for group in self.param_groups:
+            shards = [param for param in group["params"] if is_managed_by_fsdp1(param)]
+            layout = Layout(self._rule, group)
+            if shards and (layout.is_packed or any(map(layout.has_residual, shards))):
+                option = "state_dtype=torch.int8" if layout.is_packed else "master_weights=True"
+                raise ValueError(
+                    f"{option} is not built for FSDP1, which cannot save it; use FSDP2"
                 )
-                names.append(f"{known} of group {group.get('name', number)!r}")
-        return names
-
-    def _name_culprits(self, error: Exception, positions: Sequence[int]) -> None:
-        """Rewrites an op's `grads[3]`, which counts through all groups, in the user's terms."""
-        names = self._param_names()
-
-        def rename(match: re.Match[str]) -> str:
-            label, index = match[1], int(match[2])
-            if label in _GROUP_LABELS:
-                return f"{label} of group {index}"
-            if index >= len(positions) or label in ("betas", "states"):
-                return match[0]
-            name = names[positions[index]]
-            singular = label.removeprefix("state_").removesuffix("s")
-            return name if label == "params" else f"{singular} of {name}"
-
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (re.sub(r"(\w+)\[(\d+)\]", rename, error.args[0]),)
+            if shards and measures and needs_norm(group) and torch.distributed.get_world_size() > 1:
+                raise ValueError(
+                    "max_grad_norm and skip_nonfinite would see one rank's part of the gradients "
+                    "under FSDP1; pass step(grad_norm=...), or use its own clip_grad_norm_"
+                )
 
     def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        return {
-            **saved,
-            "param_groups": [_checkpoint.plain_group(group) for group in saved["param_groups"]],
-        }
+        """The state and the groups, as tensors and plain values that any tool can store."""
+        # A checkpoint's groups must describe its tensors, so changed options take effect now.
+        self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
+        return super().state_dict()
+
+    def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
+        return saving.save(packed, self._rule, self.param_groups, self._record["built_with"])
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Unlike torch's, it keeps each state's dtype, and changes nothing if it refuses."""
+        """Loads a checkpoint. Unlike torch's, it keeps each dtype, and checks before it changes.
+
+        Args:
+            state_dict: from `state_dict()` of this class, or of its counterpart in torch or timm.
+        """
+        pre_hooks, post_hooks = self._load_hooks()
         state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = pre_hook(self, state_dict) or state_dict
-        groups, state = self._read_checkpoint(state_dict)
+        for hook in pre_hooks:
+            state_dict = hook(self, state_dict) or state_dict
+        groups, readings, unowned = self._read_checkpoint(state_dict)
 
-        if self._was_captured:
-            for param, entry in state.items():
-                _checkpoint.reuse_memory(entry, self.state.get(param, {}))
-        _checkpoint.reuse_lr_tensors(groups, self.param_groups)
-        self.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
+        others = [other for other in _ALL_OPTIMIZERS if other is not self]
+        state = loading.make_state(readings, self.state, others, self._record["was_captured"])
+        saved_groups.reuse_lr_tensors(groups, self.param_groups)
+        self.__setstate__(
+            {"state": defaultdict(dict, {**state, **unowned}), "param_groups": groups}
+        )
+        if self._record["refusal"] == _HALF_LOADED:
+            self._record["refusal"] = None
+        for hook in post_hooks:
+            hook(self)
 
-    def _read_checkpoint(self, state_dict: dict[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
+    def _read_checkpoint(
+        self, state_dict: dict[str, Any]
+    ) -> tuple[list[Group], list[loading.Reading], dict[Any, Any]]:
+        """The new groups, each parameter's state, and the entries that belong to no parameter."""
         if not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
                 f"checkpoint: expected the keys 'state' and 'param_groups', got {list(state_dict)}"
@@ -255,24 +220,31 @@ class FusedOptimizer(Optimizer):
                 "loaded state dict has a different number of parameter groups: "
                 f"expected {len(self.param_groups)}, got {len(state_dict['param_groups'])}"
             )
-        # As in torch, entries that belong to no parameter are kept as they are.
-        groups, state, names = [], dict(state_dict["state"]), iter(self._param_names())
+        groups, readings, state = [], list[loading.Reading](), dict(state_dict["state"])
         for number, (raw, current) in enumerate(zip(state_dict["param_groups"], self.param_groups)):
-            subject = f"group {number}"
+            entry, live = None, None
             try:
-                saved = _checkpoint.read_group(raw, current, self._saved_keys)
-                group = _checkpoint.merge_group(saved, current, self.defaults)
+                saved = saved_groups.read(raw, current, self._required_keys())
+                group = saved_groups.merge(saved, current, self.defaults)
                 self._adopt_group(group)
-                self._check_group(group)
+                check_group(self._rule, group, is_new=False)
                 groups.append(group)
-                unchanged = "format_version" in saved and _checkpoint.same_precision(saved, group)
                 for key, param in zip(raw["params"], group["params"]):
-                    subject, entry = next(names), state.pop(key, None)
-                    if entry:
-                        entry = self._adopt_entry(entry, saved)
-                        state[param] = _checkpoint.read_entry(
-                            entry, param, self._layout(group), saved, unchanged
-                        )
+                    entry, live = state.pop(key, None) or {}, self.state.get(param, {})
+                    adopted = self._adopt_entry(entry, saved) if entry else entry
+                    all_three = saved, current, group
+                    readings.append(loading.read_entry(adopted, param, self._rule, all_three, live))
             except (TypeError, ValueError) as error:
+                if isinstance(error, loading.LostInTemplate) and loading.shares_memory(entry, live):
+                    self._record["refusal"] = _HALF_LOADED
+                subject = (
+                    f"group {number}" if entry is None else self._name_tensor("", len(readings))
+                )
                 raise ValueError(f"checkpoint, {subject}: {error}") from None
-        return groups, state
+        return groups, readings, state
+
+
+_HALF_LOADED = (
+    "a checkpoint that was refused had already been written into this optimizer's state; "
+    "build a new optimizer, or load another checkpoint"
+)

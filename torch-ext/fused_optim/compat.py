@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _adam, _adan, _dtensor, _hooks, _layout, _native, _selective, _settings
-from ._optimizer import Params
-from ._settings import Number
+from ._state.layout import new_counter, zeros_like
+from ._step.functional import expect_tensors, step_lists
+from ._types import Number, Params
+from .optimizers.adam import step_adam_lists
+from .optimizers.adan import COLUMNS as _ADAN_COLUMNS
+from .optimizers.selective_adam import SelectiveAdam
 
 __all__ = [
     "SparseGaussianAdam",
@@ -48,21 +51,21 @@ def adan_multi_tensor(
     """
     if len(tensor_lists) != 6:
         raise ValueError(f"tensor_lists: expected 6 lists, got {len(tensor_lists)}")
-    params, grads, *states = tensor_lists
-    operands = _native.operands_from_lists(params, grads, _adan.named_states(states), None)
-    flags = (
-        _settings.GIVEN_STEP
-        | _settings.GIVEN_CORRECTIONS
-        | _settings.flag(_settings.DECOUPLED_DECAY, no_prox)
-    )
-    settings = _settings.Settings(
-        flags, 0, beta1, beta2, beta3, epsilon, decay,
-        bias_correction1=bias_correction1,
-        bias_correction2=bias_correction2,
-        bias_correction3_sqrt=bias_correction3_sqrt,
-    )  # fmt: skip
-    groups = _settings.one_group(len(params), lr, settings)
-    _native.run_step(_adan.adan_step, operands, groups, grad_scale=_divisor(clip_global_grad_norm))
+    group = {
+        "params": tensor_lists[0],
+        "lr": lr,
+        "betas": (beta1, beta2, beta3),
+        "eps": epsilon,
+        "weight_decay": decay,
+        "no_prox": no_prox,
+        "step": 1,  # which the corrections replace
+        "bias_correction1": bias_correction1,
+        "bias_correction2": bias_correction2,
+        "bias_correction3_sqrt": bias_correction3_sqrt,
+    }
+    columns = dict(zip(_ADAN_COLUMNS, tensor_lists))
+    scale = _divisor(clip_global_grad_norm)
+    step_lists("adan", columns, [group], grad_scale=scale, narrow_states=True)
 
 
 def _divisor(factor: Number) -> Number | None:
@@ -95,7 +98,7 @@ def adan_single_tensor(
 ) -> None:
     """`adan_multi_tensor` on one tensor. `p_copy` is empty, or receives the new `p`."""
     tensors = [p, g, exp_avg, exp_avg_sq, exp_avg_diff, pre_g]
-    _native.expect_tensors("tensors", [*tensors, p_copy])
+    expect_tensors("tensors", [*tensors, p_copy])
     copies = p_copy.numel() > 0 and not (p_copy.dtype == p.dtype and p_copy.is_set_to(p))
     if copies:
         _check_copy(p_copy, p)
@@ -121,8 +124,8 @@ def adam(
     beta1: float, beta2: float, lr: Number, eps: float,
 ) -> None:  # fmt: skip
     """Adam without decay on one tensor. It increments `step_t`."""
-    settings = _settings.Settings(0, beta1=beta1, beta2=beta2, eps=eps)
-    _adam.step_lists([param], [grad], [exp_avg], [exp_avg_sq], [], [step_t], lr, settings)
+    options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": 0.0}
+    step_adam_lists([[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]], options)
 
 
 def fused_adam(
@@ -130,8 +133,9 @@ def fused_adam(
     beta1: float, beta2: float, lr: Number, eps: float,
 ) -> None:  # fmt: skip
     """`adam`, but elements whose gradient is exactly 0 stay as they are."""
-    settings = _settings.Settings(_settings.SKIP_ZERO_GRADS, beta1=beta1, beta2=beta2, eps=eps)
-    _adam.step_lists([param], [grad], [exp_avg], [exp_avg_sq], [], [step_t], lr, settings)
+    options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": 0.0}
+    lists = [[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]]
+    step_adam_lists(lists, {**options, "skip_zero_grads": True})
 
 
 def single_tensor_adam(
@@ -158,25 +162,12 @@ def single_tensor_adam(
     """`fused_adam` over lists, in one launch."""
     if differentiable:
         raise ValueError("differentiable=True is not supported: the kernels record no graph")
-    flags = (
-        _settings.SKIP_ZERO_GRADS
-        | _settings.flag(_settings.AMSGRAD, amsgrad)
-        | _settings.flag(_settings.MAXIMIZE, maximize)
-    )
-    settings = _settings.Settings(
-        flags, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay
-    )
-    _adam.step_lists(
-        params,
-        grads,
-        exp_avgs,
-        exp_avg_sqs,
-        max_exp_avg_sqs,
-        state_steps,
-        lr,
-        settings,
-        grad_scale,
-        found_inf,
+    options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    step_adam_lists(
+        [params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps],
+        {**options, "amsgrad": amsgrad, "maximize": maximize, "skip_zero_grads": True},
+        grad_scale=grad_scale,
+        found_inf=found_inf,
     )
 
 
@@ -200,21 +191,10 @@ def step_adamw_params(
     first, second, steps = (
         [entry[key] for entry in complete] for key in ("moment1", "moment2", "step")
     )
-    beta1, beta2 = group["adamw_betas"]
-    _adam.fused_adamw(
-        stepped,
-        grads,
-        first,
-        second,
-        [],
-        steps,
-        False,
-        beta1,
-        beta2,
-        group["lr"],
-        group["weight_decay"],
-        group["adamw_eps"],
-        False,
+    options = {"lr": group["lr"], "betas": group["adamw_betas"], "eps": group["adamw_eps"]}
+    step_adam_lists(
+        [stepped, grads, first, second, [], steps],
+        {**options, "weight_decay": group["weight_decay"], "decoupled_weight_decay": True},
     )
     for param, added in zip(stepped, additions):
         if added:
@@ -223,28 +203,23 @@ def step_adamw_params(
 
 def _missing_state(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Tensor]:
     added = {
-        key: _layout.zeros_like(param, param.dtype)
-        for key in ("moment1", "moment2")
-        if key not in entry
+        key: zeros_like(param, param.dtype) for key in ("moment1", "moment2") if key not in entry
     }
     step = entry.get("step", 0)
     if not isinstance(step, Tensor) or step.dtype != torch.float32:
-        added["step"] = torch.full(
-            (), float(step), dtype=torch.float32, device=_dtensor.local(param).device
-        )
+        added["step"] = new_counter(param, float(step))
     return added
 
 
-class SparseGaussianAdam(_selective.SelectiveAdam):
+class SparseGaussianAdam(SelectiveAdam):
     """`SelectiveAdam` with betas (0.9, 0.999) and no bias correction."""
 
     def __init__(self, params: Params, lr: Number, eps: float) -> None:
         super().__init__(params, lr=lr, eps=eps, bias_correction="none")
 
-    @_hooks.hooked_on_demand
     def step(self, visibility: Tensor, N: int) -> None:  # type: ignore[override]
         """Steps the visible ones of the `N` Gaussians."""
-        _native.expect_tensors("visibility", [visibility])
+        expect_tensors("visibility", [visibility])
         if visibility.numel() != N:
             raise ValueError(f"visibility: expected {N} elements, got {visibility.numel()}")
-        self._step(visibility)
+        self._take_step(visibility, None)

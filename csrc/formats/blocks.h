@@ -1,0 +1,223 @@
+// 8-bit states: blocks of codes that share a float32 scale. docs/checkpoints.md gives the format.
+#pragma once
+
+#include "storage.h"
+
+namespace fused_optim {
+
+constexpr int kBlockSize = 128;
+
+// The codes of a squared state are evenly spaced in the bits of a float32, which is nearly
+// logarithmic. The spacing is the finest power of two that spans the block, so a uniform block
+// keeps bfloat16's precision and an outlier does not crush its neighbours. All such grids are
+// nested: a value that has not moved is stored again without new rounding error.
+class SquareGrid {
+ public:
+  static constexpr uint32_t kInfinity = 0x7f800000u;
+
+  explicit FO_INLINE SquareGrid(float scale)
+      : SquareGrid(bits_of(scale) & ~0xffffu, kFinestShift + (bits_of(scale) & 7u)) {}
+
+  // `low` and `high` are the bits of the smallest and largest finite value above zero.
+  static FO_INLINE SquareGrid spanning(uint32_t low, uint32_t high) {
+    const uint32_t range = high - smaller(low, high);
+    uint32_t shift = kFinestShift;
+    FO_UNROLL
+    for (uint32_t tried = kFinestShift; tried < kCoarsestShift; ++tried) {
+      shift += range > (kTopCode - 2) << tried;
+    }
+    return {(high + (1u << shift) - 1) >> shift << shift, shift};
+  }
+
+  FO_INLINE float scale() const { return float_of(point(kTopCode) | (shift_ - kFinestShift)); }
+
+  FO_INLINE float decode(uint32_t code) const {
+    // As an exponent, code 0 is zero and code 255 is infinity.
+    return float_of(choose(code - 1 < kTopCode, point(code), code << 23));
+  }
+
+  // A value below the grid rounds up, never to zero: that can only shorten an update.
+  FO_INLINE uint32_t encode(float value, uint32_t noise) const {
+    const uint32_t bits = bits_of(value);
+    const int32_t lowest = larger(int32_t(point(1)), int32_t(spacing_)) - int32_t(origin_);
+    const int32_t rounded = int32_t(bits + noise * (spacing_ >> 16) - origin_);
+    const uint32_t code = larger(rounded, lowest) >> shift_;
+    return choose(bits >= kInfinity, kTopCode + 1, choose(bits == 0, 0u, code));
+  }
+
+  // A power of two near the root of a code's value, and its inverse. The other states are stored
+  // in this unit, so their error is small against the element's own denominator.
+  FO_INLINE float unit(uint32_t code) const { return float_of((64u << 23) + half_exponent(code)); }
+  FO_INLINE float per_unit(uint32_t code) const {
+    return float_of((190u << 23) - half_exponent(code));
+  }
+
+ private:
+  static constexpr uint32_t kTopCode = 254;
+  static constexpr uint32_t kFinestShift = 16;
+  static constexpr uint32_t kCoarsestShift = 21;
+
+  FO_INLINE SquareGrid(uint32_t top, uint32_t shift)
+      : shift_(shift), spacing_(1u << shift), origin_(top - (kTopCode << shift)) {}
+
+  FO_INLINE uint32_t point(uint32_t code) const { return origin_ + code * spacing_; }
+  FO_INLINE uint32_t half_exponent(uint32_t code) const { return (point(code) & 0x7f000000u) >> 1; }
+
+  uint32_t shift_;
+  uint32_t spacing_;
+  uint32_t origin_;
+};
+
+// The codes of a signed state whose rule has no squared one. Code c stands for c * |c| * scale,
+// which is as fine as a linear grid for typical values, and reaches 127 times further down beside
+// an outlier.
+class RootGrid {
+ public:
+  explicit FO_INLINE RootGrid(float scale) : scale_(scale) {}
+
+  // The top code is just out of reach of rounding. The floor keeps the inverse finite.
+  static FO_INLINE RootGrid reaching(float peak) {
+    return RootGrid(larger(peak, 0x1p-100f) * (1 / (126.99f * 126.99f)));
+  }
+
+  FO_INLINE float scale() const { return scale_; }
+
+  FO_INLINE float decode(uint32_t code) const {
+    const float root = int8_t(code);
+    return choose(root == kNotFinite, float(NAN), root * fabsf(root) * scale_);
+  }
+
+  FO_INLINE uint32_t encode(float value, uint32_t noise) const {
+    const bool finite = fabsf(value) < INFINITY;
+    const float square = choose(finite, fabsf(value), 0.0f) * (1 / scale_);
+    const int32_t below = int32_t(square_root(square));
+    const float root = float(below);
+    const bool up = float(int32_t(noise)) * (2 * root + 1) < (square - root * root) * 0x1p16f;
+    return choose(finite, choose(value < 0, -(below + up), below + up), int32_t(kNotFinite));
+  }
+
+ private:
+  static constexpr int32_t kNotFinite = -128;
+  float scale_;
+};
+
+// `Lanes` joins the threads that hold one block between them; here one thread holds all of it.
+struct WholeBlock {
+  static FO_INLINE uint32_t largest(uint32_t value) { return value; }
+};
+
+// Converts a block of all of a rule's moments. `Squared` has a bit for each squared one. `values`
+// and `codes` are indexed by moment and then by element; `noise(moment, element)` gives 16 bits.
+template <int Moments, uint32_t Squared>
+struct Int8Codec {
+  template <int N, class Code>
+  static FO_INLINE void load(Code* const* codes, const float* scales, LoopIndex count,
+                             float (&values)[Moments][N]) {
+    const SquareGrid units(scales[kUnits]);
+    FO_UNROLL
+    for (int k = 0; k < Moments; ++k) {
+      const float scale = scales[k];
+      const SquareGrid grid(scale);
+      FO_INDEPENDENT
+      for (LoopIndex i = 0; i < count; ++i) {
+        values[k][i] = is_squared(k) ? grid.decode(codes[k][i])
+                       : Squared == 0
+                           ? RootGrid(scale).decode(codes[k][i])
+                           : float(int8_t(codes[k][i])) * scale * units.unit(codes[kUnits][i]);
+      }
+    }
+  }
+
+  // It uses `values` as scratch space.
+  template <class Lanes, int N, class Noise, class Code>
+  static FO_INLINE void store(float (&values)[Moments][N], LoopIndex count, Noise noise,
+                              Code* const* codes, float* scales) {
+    if constexpr (Squared == 0) {
+      store_as_roots<Lanes>(values, count, noise, codes, scales);
+    } else {
+      store_with_squares<Lanes>(values, count, noise, codes, scales);
+    }
+  }
+
+ private:
+  // The first squared moment, which gives the signed ones their units.
+  static constexpr int kUnits = Squared == 0 ? 0 : __builtin_ctz(Squared);
+
+  static FO_INLINE constexpr bool is_squared(int moment) { return Squared >> moment & 1; }
+
+  template <class Lanes, int N, class Noise, class Code>
+  static FO_INLINE void store_as_roots(float (&values)[Moments][N], LoopIndex count, Noise noise,
+                                       Code* const* codes, float* scales) {
+    FO_UNROLL
+    for (int k = 0; k < Moments; ++k) {
+      uint32_t peak = 0;
+      FO_INDEPENDENT
+      for (LoopIndex i = 0; i < count; ++i) {
+        const float size = fabsf(values[k][i]);
+        peak = larger(peak, bits_of(size < INFINITY ? size : 0.0f));
+      }
+      const RootGrid grid = RootGrid::reaching(float_of(Lanes::largest(peak)));
+      scales[k] = grid.scale();
+      FO_INDEPENDENT
+      for (LoopIndex i = 0; i < count; ++i) codes[k][i] = grid.encode(values[k][i], noise(k, i));
+    }
+  }
+
+  template <class Lanes, int N, class Noise, class Code>
+  static FO_INLINE void store_with_squares(float (&values)[Moments][N], LoopIndex count,
+                                           Noise noise, Code* const* codes, float* scales) {
+    uint32_t square_codes[Moments][N];
+    FO_UNROLL
+    for (int k = 0; k < Moments; ++k) {
+      if (!is_squared(k)) continue;
+      const SquareGrid grid = grid_for<Lanes>(values[k], count);
+      scales[k] = grid.scale();
+      FO_INDEPENDENT
+      for (LoopIndex i = 0; i < count; ++i) {
+        square_codes[k][i] = grid.encode(values[k][i], noise(k, i));
+        codes[k][i] = square_codes[k][i];
+      }
+    }
+
+    const SquareGrid units(scales[kUnits]);
+    FO_UNROLL
+    for (int k = 0; k < Moments; ++k) {
+      if (is_squared(k)) continue;
+      uint32_t peak = 0;
+      FO_INDEPENDENT
+      for (LoopIndex i = 0; i < count; ++i) {
+        // An element that has overflowed must not take the scale of its block with it.
+        const bool finite = bits_of(values[kUnits][i]) < SquareGrid::kInfinity;
+        const float relative = values[k][i] * units.per_unit(square_codes[kUnits][i]);
+        values[k][i] = finite ? relative : 0.0f;
+        peak = larger(peak, bits_of(fabsf(values[k][i])));
+      }
+      // Just over 1/127, so that rounding cannot reach 128. The floor keeps the inverse finite.
+      scales[k] = larger(float_of(Lanes::largest(peak)), 0x1p-80f) * (1 / 126.99f);
+      const float to_fixed_point = 0x1p15f / scales[k];
+      FO_INDEPENDENT
+      for (LoopIndex i = 0; i < count; ++i) {
+        // Adding 1.5 * 2^23 leaves the integer in the low bits, in two's complement.
+        const uint32_t fixed_point = bits_of(values[k][i] * to_fixed_point + 0x1.8p23f);
+        codes[k][i] = (fixed_point * 2 + noise(k, i) + 0x800000u) >> 16;
+      }
+    }
+  }
+
+  template <class Lanes>
+  static FO_INLINE SquareGrid grid_for(const float* values, LoopIndex count) {
+    // Each offset wraps what must not count out of the way: infinity and NaN for the
+    // largest value, zero for the smallest.
+    constexpr uint32_t kToSign = 0x80000000u - SquareGrid::kInfinity;
+    int32_t high = kToSign;
+    uint32_t low = ~0u;
+    FO_INDEPENDENT
+    for (LoopIndex i = 0; i < count; ++i) {
+      high = larger(high, int32_t(bits_of(values[i]) + kToSign));
+      low = smaller(low, bits_of(values[i]) - 1);
+    }
+    return SquareGrid::spanning(~Lanes::largest(~low), Lanes::largest(uint32_t(high)) - kToSign);
+  }
+};
+
+}  // namespace fused_optim

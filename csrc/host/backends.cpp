@@ -1,0 +1,91 @@
+#include "backends.h"
+
+#include <cstdlib>
+
+#include "cpu/backend.h"
+#ifdef CUDA_KERNEL
+#include "cuda/backend.h"
+#endif
+
+namespace fused_optim::host {
+namespace {
+
+void torch_threads(int64_t wanted, const std::function<void()>& work) {
+  if (wanted == 1) return work();
+  const auto call = [](int64_t, int64_t, void* work) {
+    (*static_cast<const std::function<void()>*>(work))();
+  };
+  check(torch_parallel_for(0, wanted, 1, call, const_cast<std::function<void()>*>(&work)),
+        "start its threads");
+}
+
+#ifdef CUDA_KERNEL
+void* current_stream(Device device) {
+  void* stream = nullptr;
+  check(aoti_torch_get_current_cuda_stream(device.index, &stream), "give the current stream");
+  return stream;
+}
+
+// Makes the device current for `work`, which returns a cuda::Error.
+template <class Work>
+void on_gpu(Device device, Work work) {
+  CUDAGuardHandle handle = nullptr;
+  check(aoti_torch_create_cuda_guard(device.index, &handle), "select a GPU");
+  const std::unique_ptr<CUDAGuardOpaque, AOTITorchError (*)(CUDAGuardHandle)> guard(
+      handle, aoti_torch_delete_cuda_guard);
+  const cuda::Error error = work();
+  if (!error.empty()) throw Error{device.name() + ": " + error};
+}
+#endif
+
+}  // namespace
+
+void require_backend(Device device) {
+  if (device.is_cpu() && !cpu::instruction_set()) {
+    Label{"FUSED_OPTIM_CPU"}.refuse("baseline, or avx2 or avx512 on a processor that has it",
+                                    std::getenv("FUSED_OPTIM_CPU"));
+  }
+#ifdef CUDA_KERNEL
+  if (!device.is_cpu()) on_gpu(device, cuda::check_device);
+#endif
+}
+
+bool is_capturing([[maybe_unused]] Device device) {
+  bool capturing = false;
+#ifdef CUDA_KERNEL
+  if (!device.is_cpu()) {
+    on_gpu(device, [&] {
+      capturing = cuda::is_capturing(current_stream(device));
+      return cuda::Error();
+    });
+  }
+#endif
+  return capturing;
+}
+
+Handle step_workspace([[maybe_unused]] Device device, [[maybe_unused]] size_t most_jobs) {
+#ifdef CUDA_KERNEL
+  if (!device.is_cpu()) return allocate_bytes(cuda::step_workspace_bytes(most_jobs), device);
+#endif
+  return nullptr;
+}
+
+void run_batch(Device device, Batch& batch, const Controls& controls,
+               [[maybe_unused]] const Handle& workspace) {
+  if (device.is_cpu()) return cpu::step(batch, controls, torch_threads);
+#ifdef CUDA_KERNEL
+  on_gpu(device,
+         [&] { return cuda::step(batch, controls, {current_stream(device), data_of(workspace)}); });
+#endif
+}
+
+void run_norm(Device device, const std::vector<NormInput>& inputs, const NormOutput& output) {
+  if (device.is_cpu()) return output.write(cpu::sum_of_squares(inputs, torch_threads));
+#ifdef CUDA_KERNEL
+  const Handle workspace = allocate_bytes(cuda::norm_workspace_bytes(inputs.size()), device);
+  on_gpu(device,
+         [&] { return cuda::norm(inputs, output, {current_stream(device), data_of(workspace)}); });
+#endif
+}
+
+}  // namespace fused_optim::host

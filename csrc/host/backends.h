@@ -1,0 +1,22 @@
+// Runs work on the backend of a device: torch's threads on the CPU, the current stream on a GPU.
+#pragma once
+
+#include "core/job.h"
+#include "tensor.h"
+
+namespace fused_optim::host {
+
+// Fails if this build cannot run on the device.
+void require_backend(Device device);
+
+// Whether work for the device is being recorded into a CUDA graph.
+bool is_capturing(Device device);
+
+// Null on the CPU.
+Handle step_workspace(Device device, size_t most_jobs);
+
+void run_batch(Device device, Batch& batch, const Controls& controls, const Handle& workspace);
+
+void run_norm(Device device, const std::vector<NormInput>& inputs, const NormOutput& output);
+
+}  // namespace fused_optim::host

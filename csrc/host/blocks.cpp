@@ -1,0 +1,39 @@
+#include "blocks.h"
+
+#include "claims.h"
+#include "cpu/backend.h"
+#include "dtypes.h"
+
+namespace fused_optim::host {
+
+void convert_blocks(const Declaration& rule, const Object& values, const Object& codes,
+                    const Object& scales, int64_t block_size, bool packs) {
+  expect_in_range(block_size, {"block_size"}, {1, kBlockSize + 1, "at most a block"});
+  const KernelId kernel{
+      rule.index, int(values.size()), {StorageId::kFloat32, StorageId::kInt8Blocks}};
+  Claims claims(true);
+  const Tensor& first = claims.hold(claims.expect(values[0], {"values"}), {"values"});
+  expect_built(kernel, first);
+
+  const auto flat = [&](const Object& object, const char* name, int32_t dtype, int64_t length) {
+    const Tensor& tensor = claims.claim(object, {name}, false);
+    tensor.expect_device(Device::cpu());
+    tensor.expect_dtype(dtype);
+    tensor.expect_aligned();
+    if (!tensor.contiguous || tensor.numel != length) {
+      tensor.label.refuse(std::to_string(length) + " contiguous elements", tensor.shape());
+    }
+    return static_cast<void*>(tensor.data);
+  };
+  cpu::BlockArrays arrays{first.numel, block_size, {}, {}, {}};
+  const int64_t blocks = ceil_div(arrays.size, block_size);
+  for (int k = 0; k < kernel.moments; ++k) {
+    arrays.values[k] = static_cast<float*>(flat(values[k], "values", kTorch.float32, arrays.size));
+    arrays.codes[k] = static_cast<uint8_t*>(flat(codes[k], "codes", kTorch.int8, arrays.size));
+    arrays.scales[k] = static_cast<float*>(flat(scales[k], "scales", kTorch.float32, blocks));
+  }
+  const WithoutLock unlocked;
+  cpu::convert_blocks(kernel, arrays, packs);
+}
+
+}  // namespace fused_optim::host

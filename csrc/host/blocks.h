@@ -1,0 +1,13 @@
+// Converts a rule's moments between float32 and 8 bits, outside a step.
+#pragma once
+
+#include "declaration.h"
+
+namespace fused_optim::host {
+
+// The lists have a contiguous CPU tensor for each moment in use. `block_size` elements share a
+// scale.
+void convert_blocks(const Declaration& rule, const Object& values, const Object& codes,
+                    const Object& scales, int64_t block_size, bool packs);
+
+}  // namespace fused_optim::host

@@ -1,0 +1,45 @@
+// A rule's declaration in the form that the host works with, and that Python reads.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/settings.h"
+#include "python.h"
+
+namespace fused_optim::host {
+
+struct DeclaredOption : Option {
+  Name name;
+  std::string label;  // "eps", or "betas[1]"
+  int elements;       // of its sequence
+};
+
+struct DeclaredState : State {
+  // In 8 bits a state has other keys, so that no other optimizer takes its codes for values.
+  Name values, codes, scales;
+};
+
+// The keys of a parameter's state that belong to no rule.
+struct SharedKeys {
+  Name step{"step"}, residual{"residual"}, average{"ema"}, block_layout{"block_layout"};
+};
+const SharedKeys& shared_keys();
+
+struct Declaration {
+  int index;  // in the list of rules
+  const char* name;
+  bool by_rows;
+  std::vector<DeclaredOption> options;  // the shared ones, and then the rule's own
+  std::vector<DeclaredState> states;
+  std::vector<Name> not_built;
+  std::optional<Name> skips_with;
+  std::optional<Name> last_state_with;  // the option that an optional state depends on
+};
+
+const Declaration& find_rule(const Object& name);
+
+// All declarations and the constants of the formats, as JSON.
+std::string describe_rules();
+
+}  // namespace fused_optim::host

@@ -1,0 +1,121 @@
+#include "group.h"
+
+namespace fused_optim::host {
+namespace {
+
+constexpr Range kFromOne{1, INFINITY, "a step count >= 1"};
+
+Label labelled(Label blank, const std::string& key) {
+  blank.key = key.c_str();
+  return blank;
+}
+
+bool read_switch(const Object& value, const Label& label) {
+  if (!value || value.raw() == &_Py_FalseStruct) return false;
+  // A config's "false" would count as true.
+  if (value.is_a(&PyUnicode_Type)) label.refuse("True or False", value.repr(), PyExc_ValueError);
+  return value.is_true();
+}
+
+// A dtype counts by its name, so torch.int8 is "int8".
+int read_choice(const Object& value, const Option& option, const Label& label) {
+  if (!value) return 0;
+  const std::string text = value.str(), name = text.substr(text.rfind("torch.", 0) == 0 ? 6 : 0);
+  for (size_t index = 0; index < option.choices.size() && option.choices[index]; ++index) {
+    if (name == option.choices[index]) return int(index);
+  }
+  std::string names;
+  for (const char* choice : option.choices) names += choice ? std::string(", ") + choice : "";
+  label.refuse("one of" + names.substr(1), value.repr(), PyExc_ValueError);
+}
+
+Object read_element(const Object& sequence, const DeclaredOption& option, const Label& blank) {
+  if (PySequence_Size(sequence.raw()) == option.elements) return sequence[option.element];
+  PyErr_Clear();
+  labelled(blank, option.name.text)
+      .refuse(std::to_string(option.elements) + " values", sequence.repr(), PyExc_ValueError);
+}
+
+Given read_option(const Object& value, const DeclaredOption& option, const Label& blank,
+                  Claims& claims) {
+  const Label label = labelled(blank, option.label);
+  if (option.type == Option::kSwitch) return {double(read_switch(value, label))};
+  if (option.type == Option::kChoice) return {double(read_choice(value, option, label))};
+  if (option.type == Option::kOptionalNumber && !value) return {};
+  if (option.element < 0) return read_number(value, label, &option.range, claims);
+  return read_number(read_element(value, option, blank), label, &option.range, claims);
+}
+
+// A tensor counts as on, because reading it might wait for a GPU.
+bool is_turned_on(const Object& dict, const Name& key, const Label& blank) {
+  const Object value = dict.find(key);
+  if (!value || value.raw() == &_Py_FalseStruct) return false;
+  return (is_tensor(value) || read_switch(value, labelled(blank, key.text)));
+}
+
+bool has_last_state(const Declaration& rule, const Object& dict, const Label& blank) {
+  if (!rule.last_state_with) return true;
+  const char* choice = rule.states.back().only_choice;
+  return choice ? dict.find(*rule.last_state_with).str() == choice
+                : is_turned_on(dict, *rule.last_state_with, blank);
+}
+
+[[noreturn]] void refuse_not_built(const Label& label, const std::string& for_what) {
+  throw Error{label.text() + " is not built for " + for_what, PyExc_ValueError};
+}
+
+}  // namespace
+
+const Group& GroupReader::read(const Object& dict, const Label& blank) {
+  static const Name kSeed("seed");
+  if (!dict.is_a(&PyDict_Type)) Label{"group"}.refuse("a dict", dict.type_name(), PyExc_TypeError);
+  for (size_t index = 0; index < rule_.options.size(); ++index) {
+    Object value = dict.find(rule_.options[index].name);
+    if (value && value.raw() == last_values_[index].raw()) continue;
+    last_.options[index] = read_option(value, rule_.options[index], blank, claims_);
+    last_values_[index] = std::move(value);
+  }
+  const Object seed = dict.find(kSeed);
+  last_.seed = seed ? seed.integer() : 0;
+  last_.averages = bool(last_values_[kEmaDecay]);
+  last_.states = int(rule_.states.size()) - !has_last_state(rule_, dict, blank);
+  refuse_what_is_not_built(dict, blank);
+  return last_;
+}
+
+void GroupReader::refuse_what_is_not_built(const Object& dict, const Label& blank) const {
+  for (const Name& key : rule_.not_built) {
+    if (is_turned_on(dict, key, blank)) refuse_not_built(labelled(blank, key.text), rule_.name);
+  }
+  for (const SharedOption option : {kMaxGradNorm, kSkipNonfinite, kEmaDecay, kMasterWeights}) {
+    if (rule_.by_rows && (option == kEmaDecay ? last_.averages : last_.is_on(option))) {
+      refuse_not_built(labelled(blank, rule_.options[option].label), rule_.name);
+    }
+  }
+  if (rule_.by_rows && last_.state_dtype() > StateDtype::kFloat32) {
+    const std::string dtype = kSharedOptions[kStateDtype].choices[int(last_.state_dtype())];
+    refuse_not_built(labelled(blank, "state_dtype=torch." + dtype), rule_.name);
+  }
+  // Rounding a block anew would move the elements that are to stay.
+  if (last_.state_dtype() == StateDtype::kInt8 && rule_.skips_with &&
+      is_turned_on(dict, *rule_.skips_with, blank)) {
+    refuse_not_built(labelled(blank, rule_.skips_with->text), "state_dtype=torch.int8");
+  }
+}
+
+void Group::read_step(const Object& dict, Label blank, Claims& claims) {
+  const Name& key = shared_keys().step;
+  step = read_number(dict.find(key), labelled(blank, key.text), &kFromOne, claims);
+}
+
+Settings Group::settings_on(Device device, Staging& staging) const {
+  Settings settings;
+  memset(&settings, 0, sizeof(settings));  // a GPU is sent the bytes that differ, padding included
+  for (int index = 0; index < kMostSettings; ++index) {
+    const Given& given = options[index];
+    settings.set(index, given.tensor ? number_on(device, given, staging) : Number::of(given.value));
+  }
+  return settings;
+}
+
+}  // namespace fused_optim::host

@@ -1,0 +1,50 @@
+// The validated jobs of one device, sorted into batches, and the running of them.
+#pragma once
+
+#include <deque>
+
+#include "core/job.h"
+#include "staging.h"
+
+namespace fused_optim::host {
+
+class Launcher {
+ public:
+  Launcher(Device device, const Controls& controls) : device(device), controls(controls) {}
+
+  // The result stays where it is.
+  const Settings* keep(const Settings& settings) { return &settings_.emplace_back(settings); }
+
+  bool has_batch_for(KernelId kernel) const;
+  // `more` is how many jobs may follow. The job's arrays in `copies` are set when it runs.
+  void add(KernelId kernel, const Job& job, const Settings* settings,
+           std::vector<ArrayCopy>& copies, size_t more);
+
+  // Takes all the memory that `run` needs, so that running out cannot leave half a step.
+  void allocate();
+  void run();
+
+  const Device device;
+  const Controls controls;
+
+ private:
+  // A job with arrays that must be copied. These run a few at a time, through one buffer that fits
+  // the largest, so a step never holds temporaries for all of a model.
+  struct CopiedJob {
+    KernelId kernel;
+    Job job;
+    const Settings* settings;
+    std::vector<ArrayCopy> copies;
+    int64_t bytes;
+  };
+
+  void run_copied(size_t first, size_t end);
+
+  std::deque<Settings> settings_;
+  std::vector<Batch> batches_;
+  std::vector<CopiedJob> copied_;
+  int64_t buffer_bytes_ = 0;
+  Handle workspace_, buffer_;
+};
+
+}  // namespace fused_optim::host

@@ -1,0 +1,149 @@
+#include "request.h"
+
+#include "norm.h"
+
+namespace fused_optim::host {
+namespace {
+
+struct Names {
+  Name rule{"rule"}, groups{"groups"}, state{"state"}, columns{"columns"}, mask{"mask"};
+  Name grad_scale{"grad_scale"}, found_inf{"found_inf"}, grad_norm{"grad_norm"};
+  Name narrow_states{"narrow_states"}, name_tensor{"name_tensor"}, name_option{"name_option"};
+  Name commit{"commit"}, params{"params"}, param{"param"}, grad{"grad"}, noise_id{"noise_id"};
+  Name clone{"clone"}, entry{"entry"}, check{"check"};
+};
+
+const Names& names() {
+  static const Names all;
+  return all;
+}
+
+}  // namespace
+
+Request::Request(const Object& request)
+    : rule(find_rule(request.attribute(names().rule))),
+      claims(!request.attribute(names().columns)),
+      shared_mask(request.attribute(names().mask)),
+      unscales(request.attribute(names().grad_scale)),
+      allows_narrow_states(request.attribute(names().narrow_states).is_true()),
+      request_(request),
+      columns_(request.attribute(names().columns)),
+      state_(request.attribute(names().state)),
+      entries_(columns_ ? columns_.find(names().entry) : Object()),
+      tensor_namer_(request.attribute(names().name_tensor)),
+      option_namer_(request.attribute(names().name_option)),
+      has_counters_(!columns_ || entries_ || columns_.find(shared_keys().step)) {}
+
+bool Request::gather() {
+  const Names& name = names();
+  if (is_live() && !state_.is_a(&PyDict_Type)) return false;
+  const Object groups = request_.attribute(name.groups);
+  const int64_t group_count = groups.size();
+  groups_.reserve(group_count);
+  GroupReader reader(rule, claims);
+  int64_t position = 0;
+  for (int64_t number = 0; number < group_count; ++number) {
+    const Object dict = groups[number];
+    const Label blank{"", option_namer_.raw(), number};
+    Group& group = groups_.emplace_back(reader.read(dict, blank));
+    if (!has_counters()) group.read_step(dict, blank, claims);
+
+    const Object members = dict.find(name.params);
+    for (int64_t i = 0, count = members.size(); i < count; ++i, ++position) {
+      Object param = is_live() ? members[i] : cell(name.param, position);
+      if (is_live() && !is_plain_tensor(param)) return false;
+      Object grad = is_live() ? param.attribute(name.grad) : cell(name.grad, position);
+      if (grad) add_parameter(position, group, std::move(param), std::move(grad));
+    }
+  }
+
+  const auto read_control = [&](const Name& key, Given& control) {
+    const Object value = request_.attribute(key);
+    // A DTensor may hold partial sums, which Python adds up.
+    if (is_live() && is_tensor(value) && !is_plain_tensor(value)) return false;
+    if (value) control = read_number(value, {key.text.c_str()}, nullptr, claims);
+    return true;
+  };
+  norm_ = request_.attribute(name.grad_norm);
+  return read_control(name.grad_scale, grad_scale) && read_control(name.found_inf, found_inf) &&
+         read_control(name.grad_norm, grad_norm);
+}
+
+void Request::add_parameter(int64_t position, const Group& group, Object param, Object grad) {
+  const Label name = label("grad", position);
+  TensorObject tensor = claims.expect(std::move(grad), name);
+  if (is_sparse(tensor)) {
+    if (!rule.by_rows) name.refuse("a dense tensor", "a sparse one; SelectiveAdam steps those");
+    parameters.push_back({position, group, std::move(param), nullptr, tensor.object()});
+    return;
+  }
+  const Tensor* held = &claims.hold(std::move(tensor), name);
+  // A copy holds the values, but unscaled ones could not be written back through it.
+  if (held->lazy && !(unscales && held->data)) {
+    held = &claims.hold(TensorObject(held->source.object().call(names().clone)), name);
+  }
+  parameters.push_back({position, group, std::move(param), held, {}});
+}
+
+void Request::measure() {
+  const auto needs_norm = [](const Group& group) { return group.needs_norm(); };
+  if (norm_ || std::none_of(groups_.begin(), groups_.end(), needs_norm)) return;
+  std::vector<const Tensor*> grads;
+  grads.reserve(parameters.size());
+  for (const Parameter& parameter : parameters) grads.push_back(parameter.grad);
+  norm_ = measure_norm(grads, grad_scale);
+  grad_norm = read_number(norm_, {"grad_norm"}, nullptr, claims);
+}
+
+void Request::visit(const Parameter& parameter) {
+  if (parameter.position <= visited_) next_entry_ = 0;
+  visited_ = parameter.position;
+  asked_keys_.clear();
+  if (!is_live() && !entries_) return;
+  entry_ = entries_ ? entries_[visited_] : find_entry(parameter.param);
+  if (!entry_.is_a(&PyDict_Type)) label("state", visited_).refuse("a dict", entry_.type_name());
+}
+
+Object Request::find_entry(const Object& param) {
+  // A tensor's hash is a Python call, and the state is usually in the parameters' order.
+  PyObject *key = nullptr, *entry = nullptr;
+  ptrdiff_t after = next_entry_;
+  for (int tries = 0; tries < 2 && PyDict_Next(state_.raw(), &after, &key, &entry); ++tries) {
+    if (key != param.raw()) continue;
+    next_entry_ = after;
+    return Object::borrowed(entry);
+  }
+  return state_.find(param.raw());
+}
+
+Object Request::state(const Name& key) {
+  asked_keys_.push_back(&key);
+  if (is_live()) return entry_.find(key);
+  return entries_ ? local_tensor(entry_.find(key)) : cell(key, visited_);
+}
+
+void Request::check_in_python() const {
+  if (entries_) request_.call(names().check);
+}
+
+Object Request::own_mask() const { return is_live() ? Object() : cell(names().mask, visited_); }
+
+uint64_t Request::noise_id() const {
+  const Object id = is_live() ? Object() : cell(names().noise_id, visited_);
+  return id ? id.integer() : visited_;
+}
+
+Object Request::cell(const Name& key, int64_t position) const {
+  const Object column = columns_.find(key);
+  return column ? column[position] : Object();
+}
+
+void Request::commit() const {
+  const Object params = Object::owned(PyTuple_New(parameters.size()));
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    PyTuple_SetItem(params.raw(), i, Object(parameters[i].param).release());
+  }
+  request_.call(names().commit, params, norm_);
+}
+
+}  // namespace fused_optim::host

@@ -1,0 +1,76 @@
+// Gathers a step's options and tensors from the `Request` of _step/request.py.
+//
+// A live request is an optimizer's own groups and state, which are walked here. Otherwise Python
+// has made columns: for each key a list, with an item for each parameter of the groups. In place of
+// the states' columns there may be one of whole entries, which may hold DTensors.
+#pragma once
+
+#include "group.h"
+
+namespace fused_optim::host {
+
+// A parameter that has a gradient.
+struct Parameter {
+  int64_t position;  // among all parameters of the groups
+  const Group& group;
+  Object param;
+  const Tensor* grad;  // null if it is sparse
+  Object sparse_grad;
+};
+
+class Request {
+ public:
+  explicit Request(const Object& request);
+
+  bool is_live() const { return !columns_; }
+
+  // Reads the groups and the gradients. False if a live parameter is not a plain tensor.
+  bool gather();
+
+  // Runs the norm, if a group needs one and the caller gave none.
+  void measure();
+
+  // Makes `state` look at this parameter's. That is quickest in their order.
+  void visit(const Parameter& parameter);
+  // No object if the parameter has none.
+  Object state(const Name& key);
+  // The keys that `state` was asked for since the last visit began.
+  const std::vector<const Name*>& asked_keys() const { return asked_keys_; }
+  bool has_counters() const { return has_counters_; }
+  // Lets Python check what only it can see. A step that has a valid memo does not ask.
+  void check_in_python() const;
+  Object own_mask() const;
+  uint64_t noise_id() const;
+
+  Label label(const char* key, int64_t position) const {
+    return {key, tensor_namer_.raw(), position};
+  }
+
+  // Tells Python that the step is valid and about to run.
+  void commit() const;
+
+  const Declaration& rule;
+  Claims claims;
+  std::vector<Parameter> parameters;
+  const Object shared_mask;
+  Given grad_scale{1}, found_inf, grad_norm;
+  const bool unscales;
+  // For callers that pass a float32 copy of a 16-bit weight.
+  const bool allows_narrow_states;
+
+ private:
+  void add_parameter(int64_t position, const Group& group, Object param, Object grad);
+  Object find_entry(const Object& param);
+  Object cell(const Name& key, int64_t position) const;
+
+  const Object request_, columns_, state_, entries_, tensor_namer_, option_namer_;
+  const bool has_counters_;
+  std::vector<Group> groups_;
+  Object norm_;
+  int64_t visited_ = 0;
+  Object entry_;
+  std::vector<const Name*> asked_keys_;
+  ptrdiff_t next_entry_ = 0;
+};
+
+}  // namespace fused_optim::host

@@ -1,0 +1,277 @@
+#include "step.h"
+
+#include "backends.h"
+#include "core/plan.h"
+#include "dtypes.h"
+
+namespace fused_optim::host {
+namespace {
+
+// The order of the weights if they are dense, or else that of their first moment.
+const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by_rows) {
+  const Tensor& model = moment && !param.is_dense() ? *moment : param;
+  if (model.contiguous || !model.is_dense()) return nullptr;
+  const bool rows_outermost = model.strides[0] * model.sizes[0] == model.numel;
+  return !by_rows || rows_outermost ? model.strides : nullptr;
+}
+
+}  // namespace
+
+Step::Step(Request& request) : request_(request), rule_(request.rule), memo_(request) {
+  memo_.still_holds() ? recall_jobs() : validate_jobs();
+  for (DeviceWork& work : work_) work.launcher.allocate();
+  // Counters on the host must know whether the step is skipped, even if that means waiting.
+  if (!host_counters_.empty()) host_controls_ = controls_on(Device::cpu());
+}
+
+void Step::validate_jobs() {
+  request_.check_in_python();
+  size_t more = request_.parameters.size();
+  for (const Parameter& parameter : request_.parameters) add_parameter(parameter, --more);
+  std::optional<WrittenRanges> written = request_.claims.overlaps().finish();
+  if (written && host_counters_.empty()) memo_.complete(std::move(*written));
+}
+
+void Step::recall_jobs() {
+  std::vector<ArrayCopy> no_copies;
+  for (size_t index = 0, count = request_.parameters.size(); index < count; ++index) {
+    const Memo::Item& item = memo_.item(index);
+    DeviceWork& work = work_for(item.device, request_.parameters[index].group);
+    work.launcher.add(item.kernel, item.job, work.settings, no_copies, count - 1 - index);
+  }
+}
+
+void Step::run() {
+  // GPUs first, so that they work while the CPU does.
+  for (const bool on_cpu : {false, true}) {
+    for (DeviceWork& work : work_) {
+      if (work.launcher.device.is_cpu() == on_cpu) work.launcher.run();
+    }
+  }
+  for (const HostCounter& counter : host_counters_) {
+    if (!is_skipped(*counter.settings, host_controls_)) *counter.value = next_step(*counter.value);
+  }
+}
+
+void Step::add_parameter(const Parameter& parameter, size_t more) {
+  request_.visit(parameter);
+  const Tensor& param =
+      request_.claims.claim(parameter.param, request_.label("param", parameter.position), true);
+  param.expect_updatable();
+  Draft draft{parameter, param, work_for(param.device, parameter.group), {}, nullptr, nullptr,
+              {},        {}};
+  draft.job.size = param.numel * (param.is_complex() ? 2 : 1);
+  draft.job.aligned = true;
+
+  add_weights_and_moments(draft);
+  if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, param);
+  if (draft.kernel.format.state == StorageId::kInt8Blocks) add_scales(draft);
+  if (param.dtype == kTorch.bfloat16) add_residual(draft);
+  if (parameter.group.averages) add_average(draft);
+  if (rule_.by_rows) add_rows(draft);
+  parameter.grad ? add_dense_grad(draft) : add_sparse_grad(draft);
+  add_counter(draft);
+  if (is_noisy(draft.kernel.format)) {
+    draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
+  }
+  // Copies and masks are made anew at every step, and a step that is given may differ.
+  if (draft.copies.empty() && !rule_.by_rows && request_.has_counters()) {
+    memo_.add(parameter, {param.device, draft.kernel, draft.job}, draft.block_layout);
+  }
+  draft.work.launcher.add(draft.kernel, draft.job, draft.work.settings, draft.copies, more);
+}
+
+void Step::add_weights_and_moments(Draft& draft) {
+  const Tensor& param = draft.param;
+  const Group& group = draft.parameter.group;
+  const bool packed = group.state_dtype() == StateDtype::kInt8;
+  const StorageId weights = weight_storage(param, group);
+  KernelId& kernel = draft.kernel = {
+      rule_.index, 0, {weights, weights == StorageId::kFloat64 ? weights : StorageId::kFloat32}};
+
+  const Tensor* moments[Rules::kMostMoments] = {};
+  bool mixed = false;
+  for (int& k = kernel.moments; k < group.states && rule_.states[k].kind != State::kRowSteps; ++k) {
+    moments[k] = &claim_state(draft, packed ? rule_.states[k].codes : rule_.states[k].values);
+    moments[k]->expect_shape_of(param);
+    // Whoever put it there believes that it is stepped.
+    if (packed) expect_no_state(draft, rule_.states[k].values, "none beside 8-bit states");
+    if (k > 0 && moments[k]->dtype == moments[0]->dtype) continue;
+    kernel.format.state = moment_storage(*moments[k], param, group, request_.allows_narrow_states);
+    mixed = k > 0;
+  }
+  // A kernel has one state format, so 16-bit moments beside float32 ones are widened for the step.
+  if (mixed) kernel.format.state = StorageId::kFloat32;
+
+  if (kernel.format.state == StorageId::kInt8Blocks) {
+    draft.strides = block_order(draft);
+  } else if (draft.parameter.grad) {  // the rows of a sparse gradient are contiguous
+    draft.strides = visiting_order(param, moments[0], rule_.by_rows);
+  }
+  place(draft, kWeight, param, draft.strides, param.dtype);
+  for (int k = 0; k < kernel.moments; ++k) {
+    const int32_t dtype = mixed ? widened_dtype(param) : moments[k]->dtype;
+    place(draft, kMoment + k, *moments[k], draft.strides, dtype);
+  }
+}
+
+// Blocks run through the dimensions in the order that the state records, wherever the codes lie.
+const int64_t* Step::block_order(Draft& draft) {
+  const Tensor& param = draft.param;
+  const Name& key = shared_keys().block_layout;
+  const Label label = request_.label(key.text.c_str(), draft.parameter.position);
+  const Tensor& layout = request_.claims.claim(request_.state(key), label, false);
+  layout.expect_device(Device::cpu());
+  layout.expect_dtype(kTorch.int64);
+  const auto* order =
+      static_cast<const int64_t*>(staging_.read(layout, layout.dtype, layout.device));
+
+  draft.block_layout = &layout;
+
+  bool fits = layout.numel == param.dim + 1 && order[param.dim] == param.numel, row_major = true;
+  for (int64_t i = 0; fits && i < param.dim; ++i) {
+    fits = uint64_t(order[i]) < uint64_t(param.dim) && std::count(order, order + i, order[i]) == 0;
+    row_major &= order[i] == i;
+  }
+  if (!fits) {
+    label.refuse("the blocks of a tensor of shape " + param.shape(),
+                 "those of another; 8-bit states cannot be resized by hand");
+  }
+  if (row_major) return nullptr;
+  std::vector<int64_t> strides(param.dim);
+  for (int64_t i = param.dim - 1, stride = 1; i >= 0; stride *= param.sizes[order[i--]]) {
+    strides[order[i]] = stride;
+  }
+  return keep(std::move(strides));
+}
+
+void Step::add_scales(Draft& draft) {
+  const int64_t blocks = ceil_div<int64_t>(draft.job.size, kBlockSize);
+  for (int k = 0; k < draft.kernel.moments; ++k) {
+    const Tensor& scales = claim_state(draft, rule_.states[k].scales);
+    scales.expect_dtype(kTorch.float32);
+    if (scales.dim != 1 || scales.numel != blocks) {
+      scales.label.refuse("shape " + shape_text(&blocks, 1), scales.shape());
+    }
+    place(draft, kScale + k, scales, nullptr, scales.dtype);
+  }
+}
+
+// Each 16-bit residual is a pair of bytes, because collectives have no int16.
+void Step::add_residual(Draft& draft) {
+  const Name& key = shared_keys().residual;
+  if (draft.kernel.format.weight != StorageId::kMasterBFloat16) {
+    // It would go stale, and corrupt the weight if master weights were turned on again.
+    return expect_no_state(draft, key, "none without master_weights");
+  }
+  const Tensor &param = draft.param, &bytes = claim_state(draft, key);
+  bytes.expect_dtype(kTorch.uint8);
+  if (bytes.dim != param.dim + 1 || bytes.sizes[param.dim] != 2 ||
+      !std::equal(param.sizes, param.sizes + param.dim, bytes.sizes)) {
+    bytes.label.refuse("a pair of bytes for each element of " + param.shape(), bytes.shape());
+  }
+  std::vector<int64_t> strides(draft.strides ? bytes.dim : 0, 1);
+  for (int64_t d = 0; draft.strides && d < param.dim; ++d) strides[d] = 2 * draft.strides[d];
+  place(draft, kResidual, bytes, draft.strides ? keep(std::move(strides)) : nullptr, bytes.dtype);
+}
+
+void Step::add_average(Draft& draft) {
+  const Tensor& average = claim_state(draft, shared_keys().average);
+  average.expect_dtype(widened_dtype(draft.param));
+  average.expect_shape_of(draft.param);
+  place(draft, kAverage, average, draft.strides, average.dtype);
+}
+
+void Step::add_dense_grad(Draft& draft) {
+  const Tensor& grad = request_.claims.claim(*draft.parameter.grad, request_.unscales);
+  grad.expect_device(draft.param.device);
+  grad.expect_shape_of(draft.param);
+  draft.job.narrow_grad = is_narrow_grad(grad, draft.param, draft.kernel);
+  place(draft, kGrad, grad, draft.strides, grad.dtype, request_.unscales);
+  if (rule_.by_rows && !draft.job.arrays[kMask] && draft.job.size > 0) {
+    draft.job.derives_mask = true;
+    draft.job.grad_bytes = uint8_t(grad.item_bytes / (grad.is_complex() ? 2 : 1));
+    draft.job.arrays[kMask] = staging_.zeroed_bytes(draft.job.candidates, draft.param.device);
+  }
+}
+
+void Step::add_counter(Draft& draft) {
+  Job& job = draft.job;
+  if (!request_.has_counters()) {
+    job.step = draft.work.given_step.word;
+    job.step_source = draft.work.given_step.source;
+    return;
+  }
+  const Name& key = shared_keys().step;
+  const Label label = request_.label(key.text.c_str(), draft.parameter.position);
+  const Tensor& counter = request_.claims.claim(request_.state(key), label, true);
+  counter.expect_dtype(kTorch.float32);
+  counter.expect_one_element();
+  counter.expect_aligned();
+  job.step = uintptr_t(counter.data);
+  job.counts_steps = counter.device == draft.param.device;
+  if (!counter.device.is_cpu()) return counter.expect_device(draft.param.device);
+
+  float* value = reinterpret_cast<float*>(counter.data);
+  expect_in_range(*value, label, kNonNegative);
+  if (job.counts_steps) return;
+  if (host_counters_.empty()) refuse_if_capturing(draft.param.device, counter);
+  job.step = Number::of(next_step(*value)).word;
+  host_counters_.push_back({value, draft.work.settings});
+}
+
+Step::DeviceWork& Step::work_for(Device device, const Group& group) {
+  auto work = std::find_if(work_.begin(), work_.end(), [&](const DeviceWork& other) {
+    return other.launcher.device == device;
+  });
+  if (work == work_.end()) {
+    require_backend(device);
+    work_.push_back({Launcher(device, controls_on(device))});
+    work = work_.end() - 1;
+  }
+  if (work->group != &group) {
+    work->group = &group;
+    work->settings = work->launcher.keep(group.settings_on(device, staging_));
+    work->given_step = number_on(device, group.step, staging_);
+  }
+  return *work;
+}
+
+Controls Step::controls_on(Device device) {
+  return {number_on(device, request_.grad_scale, staging_),
+          number_on(device, request_.found_inf, staging_),
+          number_on(device, request_.grad_norm, staging_), request_.unscales};
+}
+
+const Tensor& Step::claim_state(const Draft& draft, const Name& key) {
+  const Label label = request_.label(key.text.c_str(), draft.parameter.position);
+  const Tensor& state = request_.claims.claim(request_.state(key), label, true);
+  state.expect_device(draft.param.device);
+  return state;
+}
+
+void Step::expect_no_state(const Draft& draft, const Name& key, const char* expected) {
+  if (!request_.state(key)) return;
+  request_.label(key.text.c_str(), draft.parameter.position).refuse(expected, "a tensor");
+}
+
+const int64_t* Step::keep(std::vector<int64_t> strides) {
+  return kept_strides_.emplace_back(std::move(strides)).data();
+}
+
+// Points the job at the tensor if it has these strides and this dtype, and otherwise at a copy.
+void Step::place(Draft& draft, int array, const Tensor& tensor, const int64_t* strides,
+                 int32_t dtype, bool written) {
+  const uintptr_t address = uintptr_t(tensor.data);
+  // Weights alone are stepped where they lie even if misaligned.
+  const bool misaligned = array == kResidual ? address % 2 : array != kWeight && tensor.misaligned;
+  if (tensor.numel > 0 && (misaligned || tensor.dtype != dtype || !tensor.has_strides(strides))) {
+    draft.copies.push_back({array, tensor, strides, dtype, written});
+    return;
+  }
+  draft.job.arrays[array] = tensor.data;
+  const bool is_packed_access = array < kScale || array == kResidual || array == kAverage;
+  if (is_packed_access && address % 16 != 0) draft.job.aligned = false;
+}
+
+}  // namespace fused_optim::host

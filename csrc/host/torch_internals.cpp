@@ -1,0 +1,165 @@
+#include "torch_internals.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "errors.h"
+
+namespace fused_optim::host {
+namespace {
+
+// The dispatcher takes longer to box a tensor than a step takes to validate it, so the library
+// reads Python's tensors itself. From torch 2.14 on, this function gives a handle for one.
+AOTITorchError (*handle_from_object)(void*, AtenTensorHandle*) = nullptr;
+
+// Older torch has no such function, so on the versions that _torch_internals.py lists, memory is
+// read instead. A tensor's Python object holds a pointer to its TensorImpl right after its header,
+// and a handle is the address of such a pointer. The TensorImpl points to its storage, and ends in
+// the number of dimensions, the sizes, the strides, a few more numbers and the dispatch keys.
+constexpr int kStorageWord = 2, kStorageDataWord = 2, kStorageBytesWord = 6;
+constexpr int kInlineDims = 5, kWordsAfterStrides = 4;
+struct {
+  size_t header_bytes;
+  int dim_word, keys_word;
+  uint64_t lazy_keys, normal_keys;
+} layout;
+
+PyObject *tensor_type, *parameter_type, *scalar_maker;
+
+const uint64_t* impl_of(AtenTensorHandle handle) {
+  return *reinterpret_cast<const uint64_t* const*>(handle);
+}
+
+AtenTensorHandle handle_inside(const Object& tensor) {
+  return reinterpret_cast<AtenTensorHandle>(reinterpret_cast<char*>(tensor.raw()) +
+                                            layout.header_bytes);
+}
+
+// Checks the layout on a sample, and follows no pointer that torch does not confirm.
+bool learn_layout(const Object& facts) {
+  const auto fact = [&](const char* name) { return facts.attribute(Name(name)).integer(); };
+  layout = {size_t(fact("header_bytes")), 0, 0, fact("lazy_keys"), fact("normal_keys")};
+  const AtenTensorHandle sample = handle_inside(facts.attribute(Name("sample")));
+  const uint64_t* impl = impl_of(sample);
+  if (uintptr_t(impl) != fact("sample_impl") || impl[kStorageWord] != fact("sample_storage")) {
+    return false;
+  }
+  int64_t dim = 0, bytes = 0, *sizes = nullptr;
+  void* data = nullptr;
+  aoti_torch_get_dim(sample, &dim);
+  aoti_torch_get_sizes(sample, &sizes);
+  aoti_torch_get_storage_size(sample, &bytes);
+  aoti_torch_get_data_ptr(sample, &data);
+  layout.dim_word = int((uintptr_t(sizes) - uintptr_t(impl)) / sizeof(uint64_t)) - 1;
+  layout.keys_word = layout.dim_word + 2 * kInlineDims + kWordsAfterStrides;
+
+  constexpr int kImplWords = 26;  // torch asserts that a TensorImpl has no more
+  const auto* storage = reinterpret_cast<const uint64_t*>(impl[kStorageWord]);
+  return layout.dim_word > kStorageWord && layout.keys_word < kImplWords &&
+         impl[layout.dim_word] == uint64_t(dim) && impl[layout.keys_word] == fact("sample_keys") &&
+         storage[kStorageDataWord] == uintptr_t(data) &&
+         storage[kStorageBytesWord] == uint64_t(bytes);
+}
+
+bool fingerprint_from_memory(Fingerprint& print, AtenTensorHandle handle) {
+  constexpr int kImplWords = 1 + 2 * kInlineDims + kWordsAfterStrides;
+  constexpr int kStorageWords = kStorageBytesWord + 1 - kStorageDataWord;
+  static_assert(kImplWords + kStorageWords == std::tuple_size_v<Fingerprint>);
+  const uint64_t *impl = impl_of(handle), *dim = impl + layout.dim_word;
+  const auto* storage = reinterpret_cast<const uint64_t*>(impl[kStorageWord]);
+  if (!storage || *dim > kInlineDims) return false;
+  std::copy_n(dim, kImplWords, print.begin());
+  std::copy_n(storage + kStorageDataWord, kStorageWords, print.begin() + kImplWords);
+  return true;
+}
+
+// The shim does not tell of a lazy sign. A view that has one is another Python object, though.
+bool fingerprint_from_shim(Fingerprint& print, AtenTensorHandle handle, const PyObject* object) {
+  int32_t tensor_layout = 0, dtype = 0;
+  int64_t dim = 0, offset = 0, bytes = 0, *sizes = nullptr, *strides = nullptr;
+  void* data = nullptr;
+  aoti_torch_get_layout(handle, &tensor_layout);
+  aoti_torch_get_dim(handle, &dim);
+  if (tensor_layout != aoti_torch_layout_strided() || dim > kInlineDims ||
+      aoti_torch_get_dtype(handle, &dtype) || aoti_torch_get_sizes(handle, &sizes) ||
+      aoti_torch_get_strides(handle, &strides) || aoti_torch_get_storage_offset(handle, &offset) ||
+      aoti_torch_get_storage_size(handle, &bytes) || aoti_torch_get_data_ptr(handle, &data)) {
+    return false;
+  }
+  // Devices share one address space, so the address also tells the device.
+  print = {uint64_t(dim),   uint64_t(dtype), uint64_t(offset),
+           uint64_t(bytes), uintptr_t(data), uintptr_t(object)};
+  std::copy_n(sizes, dim, print.end() - 2 * kInlineDims);
+  std::copy_n(strides, dim, print.end() - kInlineDims);
+  return true;
+}
+
+}  // namespace
+
+void bind_to_torch(const Object& facts) {
+  tensor_type = facts.attribute(Name("tensor_type")).release();
+  parameter_type = facts.attribute(Name("parameter_type")).release();
+  scalar_maker = facts.attribute(Name("new_scalar")).release();
+  if (const Object known = facts.attribute(Name("layout"))) {
+    if (learn_layout(known)) return;
+    throw Error{"fused-optim cannot read the tensors of this build of torch; use 2.14 or newer"};
+  }
+  // Looked up by name, so that the library still loads on older torch.
+  handle_from_object = reinterpret_cast<decltype(handle_from_object)>(
+      dlsym(RTLD_DEFAULT, "torch_tensor_from_pyobject"));
+  if (!handle_from_object) {
+    throw Error{"fused-optim needs torch_tensor_from_pyobject, which this build of torch lacks"};
+  }
+}
+
+bool is_plain_tensor(const Object& object) {
+  const PyObject* type = object.type();
+  return type == tensor_type || type == parameter_type;
+}
+
+bool is_tensor(const Object& object) { return is_plain_tensor(object) || object.is_a(tensor_type); }
+
+Object local_tensor(const Object& tensor) {
+  // The public to_local() goes through autograd, and takes longer than a small step.
+  static const Name kLocal("_local_tensor");
+  if (!tensor || is_plain_tensor(tensor)) return tensor;
+  if (PyObject* local = PyObject_GetAttr(tensor.raw(), kLocal.object)) return Object::owned(local);
+  PyErr_Clear();
+  return tensor;
+}
+
+Object new_scalar(const Object& like, bool is_double) {
+  return Object::owned(PyObject_CallFunction(scalar_maker, "Oi", like.raw(), int(is_double)));
+}
+
+TensorObject::TensorObject(Object tensor) : object_(std::move(tensor)) {
+  if (!handle_from_object) {
+    handle_ = handle_inside(object_);
+  } else if (handle_from_object(object_.raw(), &handle_) == AOTI_TORCH_SUCCESS) {
+    owned_.reset(handle_);
+  } else {
+    throw Error{"torch failed to give a tensor's handle"};
+  }
+}
+
+bool TensorObject::is_lazy(bool is_complex, bool has_data) const {
+  if (!handle_from_object) return impl_of(handle_)[layout.keys_word] & layout.lazy_keys;
+  // Nothing public tells the gradient of sgn() from a tensor that lacks its data.
+  static const Name kIsNeg("is_neg"), kIsConj("is_conj"), kIsZero("_is_zerotensor");
+  return object_.call(kIsNeg).is_true() || (is_complex && object_.call(kIsConj).is_true()) ||
+         (!has_data && object_.call(kIsZero).is_true());
+}
+
+bool TensorObject::take_fingerprint(Fingerprint& print) const {
+  return handle_from_object ? fingerprint_from_shim(print, handle_, object_.raw())
+                            : fingerprint_from_memory(print, handle_);
+}
+
+bool TensorObject::is_inference() const {
+  if (!handle_from_object) return !(impl_of(handle_)[layout.keys_word] & layout.normal_keys);
+  static const Name kIsInference("is_inference");
+  return object_.call(kIsInference).is_true();
+}
+
+}  // namespace fused_optim::host

@@ -1,0 +1,37 @@
+// Lion (Chen et al., 2023).
+//
+//   p <- p * (1 - lr * wd) - lr * sign(beta1 * m + (1 - beta1) * g)
+//   m <- beta2 * m + (1 - beta2) * g
+#pragma once
+
+#include "moments.h"
+#include "rule.h"
+
+namespace fused_optim {
+
+template <class Real>
+struct Lion : Rule {
+  static constexpr const char* kName = "lion";
+  static constexpr std::array kOptions{element("betas", 0, kFraction),
+                                       element("betas", 1, kFraction),
+                                       number("weight_decay", kNonNegative)};
+  static constexpr std::array kStates{State{"exp_avg", State::kSigned}};
+  static constexpr std::array kNotBuilt{"caution"};
+
+  MovingAverage<Real> direction, momentum;
+  Real lr, shrink;
+
+  FO_INLINE Lion(Now now, double beta1, double beta2, double weight_decay)
+      : direction(beta1), momentum(beta2), lr(now.lr), shrink(1 - now.lr * weight_decay) {}
+
+  FO_INLINE void apply(Real g, Real& p, Real& m) const {
+    p = p * shrink - lr * sign(direction.add(m, g));
+    m = momentum.add(m, g);
+  }
+
+ private:
+  // As in torch, the sign of NaN is 0.
+  static FO_INLINE Real sign(Real x) { return x > 0 ? Real(1) : x < 0 ? Real(-1) : Real(0); }
+};
+
+}  // namespace fused_optim

@@ -1,0 +1,94 @@
+// What a rule declares about itself. docs/architecture.md shows how to write one.
+#pragma once
+
+#include <array>
+#include <cfloat>
+
+#include "formats/list.h"
+
+namespace fused_optim {
+
+// From `lowest` up to, but not including, `beyond`.
+struct Range {
+  double lowest;
+  double beyond;
+  const char* description;
+};
+
+constexpr Range kFinite{-DBL_MAX, INFINITY, "a finite number"};
+constexpr Range kNonNegative{0, INFINITY, "a finite number >= 0"};
+constexpr Range kPositive{DBL_MIN, INFINITY, "a finite number > 0"};
+constexpr Range kFraction{0, 1, "a number in [0, 1)"};
+
+// A hyperparameter, under its key in a parameter group. The functions below make each type.
+struct Option {
+  enum Type { kNumber, kOptionalNumber, kSwitch, kChoice };
+  const char* key;
+  Type type;
+  Range range{};
+  int element = -1;
+  std::array<const char*, 4> choices{};
+};
+
+// A Python number, or a tensor with one element.
+constexpr Option number(const char* key, Range range) { return {key, Option::kNumber, range}; }
+
+// One number of a sequence, such as betas[1].
+constexpr Option element(const char* key, int index, Range range) {
+  return {key, Option::kNumber, range, index};
+}
+
+// The rule gets 0 if the group has None, or lacks the key.
+constexpr Option optional_number(const char* key, Range range) {
+  return {key, Option::kOptionalNumber, range};
+}
+
+// The rule gets a bool, which is false if the group lacks the key.
+constexpr Option on_off(const char* key) { return {key, Option::kSwitch}; }
+
+// The rule gets the index of the name, which is 0 if the group lacks the key.
+constexpr Option choice(const char* key, std::array<const char*, 4> names) {
+  return {key, Option::kChoice, {}, -1, names};
+}
+
+// A tensor that the optimizer keeps for each parameter. It starts at zero.
+struct State {
+  // The kind decides how a state is stored in 16 and in 8 bits.
+  enum Kind {
+    kSigned,    // any value, such as a momentum
+    kSquared,   // never negative, and its root divides the update
+    kRowSteps,  // how often each row was stepped; the row traversal counts it
+  };
+  const char* key;
+  Kind kind;
+  // The last state may exist only while this option is on, is not zero, or has this choice.
+  const char* only_with = nullptr;
+  const char* only_choice = nullptr;
+};
+
+// What a rule's constructor is told besides its options. The first step is 1.
+struct Now {
+  double lr;
+  double step;
+};
+
+// A rule is a template on float or double that derives from this. It has
+//   kName, kOptions and kStates;
+//   a constructor from Now and the options, which runs once for each parameter and step; and
+//   apply(g, p, states...), which steps one element, with and without an optional state.
+// It may also replace any of these defaults.
+struct Rule {
+  using Formats = DenseFormats;
+  static constexpr bool kByRows = false;
+  // Keys that other optimizers honour and this one cannot. A group that turns one on is refused.
+  static constexpr std::array<const char*, 0> kNotBuilt{};
+  // The option that clipping adds to the norm, in place of clip_grad_norm_'s 1e-6.
+  static constexpr const char* kClipGuard = nullptr;
+  // The switch under which `skips` can be true.
+  static constexpr const char* kSkipsWith = nullptr;
+
+  // Whether an element with this gradient keeps its weight and its states.
+  FO_INLINE bool skips(double /*g*/) const { return false; }
+};
+
+}  // namespace fused_optim

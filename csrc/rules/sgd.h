@@ -1,0 +1,44 @@
+// Stochastic gradient descent with momentum, as torch has it.
+//
+//   g <- g + wd * p
+//   b <- momentum * b + (1 - dampening) * g, and g at the first step
+//   p <- p - lr * b, or with nesterov p - lr * (g + momentum * b), or without momentum p - lr * g
+#pragma once
+
+#include "rule.h"
+
+namespace fused_optim {
+
+template <class Real>
+struct Sgd : Rule {
+  static constexpr const char* kName = "sgd";
+  static constexpr std::array kOptions{number("momentum", kNonNegative),
+                                       number("dampening", kFinite),
+                                       number("weight_decay", kNonNegative), on_off("nesterov")};
+  static constexpr std::array kStates{State{"momentum_buffer", State::kSigned, "momentum"}};
+  static constexpr std::array kNotBuilt{"caution", "decoupled_weight_decay"};
+
+  Real lr, momentum, undamped, l2, step;
+  Real look_ahead;  // the momentum with nesterov, and otherwise 0
+
+  FO_INLINE Sgd(Now now, double momentum, double dampening, double weight_decay, bool nesterov)
+      : lr(now.lr),
+        momentum(momentum),
+        undamped(1 - dampening),
+        l2(weight_decay),
+        step(now.step),
+        look_ahead(nesterov ? momentum : 0) {}
+
+  FO_INLINE void apply(Real g, Real& p) const { p -= lr * with_decay(g, p); }
+
+  FO_INLINE void apply(Real g, Real& p, Real& b) const {
+    g = with_decay(g, p);
+    b = step == 1 ? g : momentum * b + undamped * g;
+    p -= lr * (look_ahead != 0 ? g + look_ahead * b : b);
+  }
+
+ private:
+  FO_INLINE Real with_decay(Real g, Real p) const { return l2 != 0 ? g + l2 * p : g; }
+};
+
+}  // namespace fused_optim

@@ -1,0 +1,72 @@
+"""A group's options: the checks when it is added or loaded, and their plain form."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._rules import Option, Rule, is_on
+from ._types import Group
+
+# Scripts and torch's own tests look for torch's words.
+_TORCH_NAMES = {"lr": "learning rate", "eps": "epsilon value"}
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and containers in place of numpy's or a config's. Tensors stay."""
+    if (
+        value is None
+        or isinstance(value, (Tensor, bool, str, bytes))
+        or type(value) in (int, float)
+    ):
+        return value
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        items = [plain(item) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def state_dtype_of(group: Mapping[str, Any]) -> torch.dtype | None:
+    """A checked group may have it by name."""
+    dtype = group.get("state_dtype")
+    return getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+
+
+def needs_norm(group: Mapping[str, Any]) -> bool:
+    return is_on(group.get("max_grad_norm")) or is_on(group.get("skip_nonfinite"))
+
+
+def _check_range(group: Group, option: Option, lowest: float) -> None:
+    value, name = plain(group.get(option.key)), option.key
+    torch_name = _TORCH_NAMES.get(name, f"{name} value")
+    if option.element >= 0:
+        if not isinstance(value, (list, tuple, Tensor)) or len(value) <= option.element:
+            return
+        value, name = value[option.element], f"{name}[{option.element}]"
+        torch_name = f"{option.key.removesuffix('s')} parameter at index {option.element}"
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"Tensor {name} must be 1-element")
+    if isinstance(value, (int, float, Tensor)) and (not value >= lowest or value >= option.beyond):
+        raise ValueError(f"Invalid {torch_name}: {value}")
+
+
+def check_group(rule: Rule, group: Group, is_new: bool) -> None:
+    """As in torch, only a new group must have an lr >= 0. A scheduler's may end just below."""
+    for option in rule.options:
+        if "number" in option.type:
+            _check_range(group, option, 0 if is_new and option.key == "lr" else option.lowest)
+    seed = group.get("seed", 0)
+    if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
+        raise ValueError(f"seed: expected an int of 64 bits, got {seed!r}")
+    if group.get("differentiable"):
+        raise ValueError("differentiable=True is not supported: the kernels record no graph")
+    _native.check_group(rule.name, group)

@@ -1,0 +1,70 @@
+"""What the rules declare in csrc/rules, as the library reports it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ._native import DECLARED
+
+BLOCK_SIZE: int = DECLARED["block_size"]
+# The keys of a parameter's state that belong to no rule.
+STEP: str = DECLARED["step"]
+RESIDUAL: str = DECLARED["residual"]
+AVERAGE: str = DECLARED["average"]
+BLOCK_LAYOUT: str = DECLARED["block_layout"]
+
+
+def is_on(value: Any) -> bool:
+    """A tensor counts as on, because reading it might wait for a GPU."""
+    return isinstance(value, Tensor) or bool(value)
+
+
+class Option(NamedTuple):
+    key: str
+    type: str
+    element: int  # in a sequence such as betas, or -1
+    lowest: float
+    beyond: float
+
+
+class State(NamedTuple):
+    key: str
+    # Its keys when it has 8 bits.
+    codes: str
+    scales: str
+    is_squared: bool
+    counts_rows: bool
+    only_with: str | None
+    only_choice: str | None
+
+    def is_used_by(self, group: Mapping[str, Any]) -> bool:
+        if self.only_with is None:
+            return True
+        value = group.get(self.only_with)
+        return is_on(value) if self.only_choice is None else value == self.only_choice
+
+
+class Rule:
+    def __init__(self, declared: dict[str, Any]) -> None:
+        self.name: str = declared["name"]
+        self.by_rows: bool = declared["by_rows"]
+        self.options = [Option(**option) for option in declared["options"]]
+        self.states = [State(**state) for state in declared["states"]]
+        # Moments are the states that have a value for each element.
+        self.moments = [state for state in self.states if not state.counts_rows]
+
+        conditions = [state.only_with for state in self.states if state.only_with]
+        keys = [*(option.key for option in self.options), *conditions, *declared["not_built"]]
+        self.group_keys = list(dict.fromkeys([*keys, "seed"]))
+
+        # The tensors that are sharded like their parameter, and all of a parameter's own state.
+        self.sharded_keys = [state.key for state in self.states] + [RESIDUAL, AVERAGE]
+        self.sharded_keys += [state.codes for state in self.moments]
+        self.state_keys = [STEP, *self.sharded_keys, BLOCK_LAYOUT]
+        self.state_keys += [state.scales for state in self.moments]
+
+
+RULES = {declared["name"]: Rule(declared) for declared in DECLARED["rules"]}

@@ -1,0 +1,1 @@
+"""The state of a parameter: its tensors, its conversions, and checkpoints."""

@@ -1,0 +1,113 @@
+"""Makes missing state, and brings live state in line with options that have changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .._options import check_group
+from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule
+from .._types import Entry, Group, Namer
+from . import format_1
+from .conversion import Conversion, checked, is_packed, moments_in
+from .layout import Layout, is_16_bit
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized()) and torch.cuda.is_current_stream_capturing()
+
+
+def has_own_state(entry: Mapping[str, object] | None, rule: Rule) -> bool:
+    """A wrapper may have put its own entries there before the first step."""
+    return entry is not None and any(entry.get(key) is not None for key in rule.state_keys)
+
+
+def _moments_fit(entry: Entry, param: Tensor, layout: Layout) -> bool:
+    found = moments_in(entry, layout.rule)
+    if any(state not in found for state in layout.moments):
+        return False
+    if is_packed(entry):
+        is_live = all(getattr(entry.get(state.scales), "ndim", 0) == 1 for state in found)
+        return layout.is_packed and is_live and getattr(entry[BLOCK_LAYOUT], "is_cpu", False)
+    for state in found:
+        dtype = getattr(entry[state.key], "dtype", param.dtype)
+        wanted = layout.moment_dtype(param, dtype)
+        # A dtype that no option explains is left for the step to refuse.
+        if dtype != wanted and (is_16_bit(dtype) or wanted != param.dtype or layout.state_dtype):
+            return False
+    return True
+
+
+def _fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
+    """Whether the entry has the layout's keys and dtypes. The step checks the rest."""
+    needed = [
+        STEP,
+        *[AVERAGE] * layout.averages,
+        *([layout.row_steps.key] if layout.row_steps else []),
+    ]
+    return (
+        all(entry.get(key) is not None for key in needed)
+        and (RESIDUAL in entry) == layout.has_residual(param)
+        and not format_1.is_format_1(entry)
+        and _moments_fit(entry, param, layout)
+    )
+
+
+class Fitter:
+    def __init__(self, rule: Rule, adopt: Callable[[Entry, Group], Entry]) -> None:
+        """`adopt` gives an entry from another library this class's keys."""
+        self.rule, self.adopt = rule, adopt
+
+    def for_step(
+        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], name: Namer
+    ) -> dict[Tensor, Entry]:
+        """New entries for the parameters with a gradient whose state is missing or does not fit."""
+        fitted = {}
+        for position, param, group, layout in self._unfit(groups, state, has_grad=True):
+            if is_capturing():
+                raise RuntimeError(
+                    "a CUDA graph would make new state at every replay: "
+                    "take one step before capturing"
+                )
+            entry, rows = state.get(param, {}), layout.row_steps
+            # Code that rebuilds the state may have lost it, and a guess would be silently wrong.
+            if rows and has_own_state(entry, self.rule) and rows.key not in entry:
+                subject = name("param", position)
+                raise ValueError(f"{subject}: expected the state {rows.key!r}, got {list(entry)}")
+            fitted[param] = self._fit(entry, param, group, layout, name, position)
+        return fitted
+
+    def in_place(self, groups: Sequence[Group], state: dict[Tensor, Entry], name: Namer) -> None:
+        """Converts the state that there is, one parameter at a time."""
+        for position, param, group, layout in self._unfit(groups, state, has_grad=False):
+            if has_own_state(state.get(param), self.rule):
+                state[param] = self._fit(state[param], param, group, layout, name, position)
+
+    def _unfit(
+        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], has_grad: bool
+    ) -> Iterator[tuple[int, Tensor, Group, Layout]]:
+        position = -1
+        for group in groups:
+            layout = Layout(self.rule, group)
+            for param in group["params"]:
+                position += 1
+                if has_grad and param.grad is None:
+                    continue
+                if not _fits(state.get(param, {}), param, layout):
+                    yield position, param, group, layout
+
+    @torch.no_grad()
+    def _fit(
+        self, entry: Entry, param: Tensor, group: Group, layout: Layout, name: Namer, position: int
+    ) -> Entry:
+        try:
+            if not has_own_state(entry, self.rule):
+                return {**entry, **layout.create(param)}
+            check_group(self.rule, group, is_new=False)
+            layout.moment_dtype(param)
+            entry = checked(self.adopt(entry, group), param, self.rule)
+            return Conversion(param, layout, may_keep=lambda _: True).convert(entry)
+        except ValueError as error:
+            raise ValueError(f"{name('param', position)}: {error}") from None

@@ -1,0 +1,81 @@
+"""Which tensors make up a parameter's state under a group's options, and how they start."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _dtensor
+from .._options import state_dtype_of
+from .._rules import AVERAGE, RESIDUAL, STEP, Rule
+from .._torch_internals import local
+from .._types import Entry
+from . import blocks, master
+
+
+def is_16_bit(dtype: torch.dtype) -> bool:
+    return dtype in (torch.bfloat16, torch.float16, torch.complex32)
+
+
+def widened(param: Tensor) -> torch.dtype:
+    return torch.complex64 if param.is_complex() else torch.float32
+
+
+def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    return _dtensor.like(param, torch.zeros_like(local(param), dtype=dtype))
+
+
+def new_counter(param: Tensor, step: float) -> Tensor:
+    return torch.full((), step, dtype=torch.float32, device=local(param).device)
+
+
+def new_row_steps(param: Tensor, step: float) -> Tensor:
+    shard = local(param)
+    rows = torch.full(shard.shape[:1], step, dtype=torch.float32, device=shard.device)
+    return _dtensor.like(param, rows, param.shape[:1])
+
+
+class Layout:
+    def __init__(self, rule: Rule, group: Mapping[str, Any]) -> None:
+        self.rule = rule
+        used = [state for state in rule.states if state.is_used_by(group)]
+        self.moments = [state for state in used if not state.counts_rows]
+        self.row_steps = next((state for state in used if state.counts_rows), None)
+        self.state_dtype = state_dtype_of(group)
+        self.is_packed = self.state_dtype == torch.int8
+        self.master_weights = bool(group.get("master_weights"))
+        self.averages = group.get("ema_decay") is not None
+
+    def has_residual(self, param: Tensor) -> bool:
+        return self.master_weights and param.dtype == torch.bfloat16
+
+    def moment_dtype(self, param: Tensor, found: torch.dtype | None = None) -> torch.dtype:
+        """If no dtype is asked for, float32 that is `found` beside 16-bit weights stays."""
+        asked = self.state_dtype
+        if asked is None:
+            is_wide = self.has_residual(param) or (
+                is_16_bit(param.dtype) and found == widened(param)
+            )
+            return widened(param) if is_wide else param.dtype
+        if asked == torch.float32 and (is_16_bit(param.dtype) or param.dtype == widened(param)):
+            return widened(param)
+        if param.dtype in (torch.float32, torch.bfloat16):
+            return asked
+        raise ValueError(f"state_dtype={asked} is not built for parameters of dtype {param.dtype}")
+
+    def create(self, param: Tensor) -> Entry:
+        entry, dtype = {STEP: new_counter(param, 0)}, self.moment_dtype(param)
+        if self.is_packed:
+            entry.update(blocks.create(param, self.moments))
+        else:
+            entry.update({state.key: zeros_like(param, dtype) for state in self.moments})
+        if self.has_residual(param):
+            entry[RESIDUAL] = master.new_residual(param)
+        if self.averages:
+            entry[AVERAGE] = master.exact_weight(param, None)
+        if self.row_steps:
+            entry[self.row_steps.key] = new_row_steps(param, 0)
+        return entry

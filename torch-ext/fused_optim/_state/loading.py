@@ -1,0 +1,171 @@
+"""Reads a checkpoint in two passes: one that checks all of it, and one that makes the state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._rules import AVERAGE, RESIDUAL, RULES, STEP, Rule
+from .._torch_internals import local
+from .._types import Entry, Group
+from . import saved_groups
+from .conversion import Conversion, checked, is_packed, moments_in, step_in
+from .fitting import has_own_state
+from .layout import Layout, is_16_bit
+
+# A wrapper's entries are carried along, but these show that the state is another optimizer's.
+_KNOWN_STATES = {
+    *("mu_product", "exp_inf", "square_avg", "acc_delta", "row_var", "col_var"),
+    *(key for rule in RULES.values() for state in rule.states for key in (state.key, state.codes)),
+}
+
+
+class LostInTemplate(ValueError):
+    """A distributed checkpoint fills the tensors of the optimizer that is to load it. It casts to
+    their dtypes, and drops whatever that optimizer has no tensor for."""
+
+
+def _addresses(entries: Iterable[Any]) -> set[int]:
+    values = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
+    tensors = (local(v) for v in values if isinstance(v, Tensor) and v.layout == torch.strided)
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
+
+
+def shares_memory(saved: Any, live: Any) -> bool:
+    return not _addresses([saved]).isdisjoint(_addresses([live]))
+
+
+def _refuse_losses(
+    entry: Entry, param: Tensor, rule: Rule, saved: Group, current: Group, live: Entry
+) -> None:
+    """The saved group tells what the entry had when it was saved."""
+    was, now = Layout(rule, saved), Layout(rule, current)
+    found = moments_in(entry, rule)
+    # Release 1 did not convert the states when an option changed, so its files may disagree.
+    is_binding = saved.get(saved_groups.VERSION_KEY, 0) > 1 or shares_memory(entry, live)
+
+    def refuse(what: str, option: str) -> LostInTemplate:
+        return LostInTemplate(
+            f"expected {what}, as its group says; load it into an optimizer built with {option}"
+        )
+
+    if was.is_packed and found and not is_packed(entry) and not now.is_packed:
+        raise refuse("8-bit states with their scales", "state_dtype=torch.int8")
+    if was.has_residual(param) and RESIDUAL not in entry and not now.master_weights:
+        raise refuse("a residual", "master_weights=True")
+    if not is_binding:
+        return
+    was_wide = was.state_dtype == torch.float32 or (not was.state_dtype and was.has_residual(param))
+    is_narrow = not is_packed(entry) and any(is_16_bit(entry[s.key].dtype) for s in found)
+    if was_wide and is_narrow and now.state_dtype is None:
+        raise refuse("float32 states", "state_dtype=torch.float32")
+    if saved_groups.VERSION_KEY not in saved:
+        return
+    for state in rule.states:
+        is_lost = state.key not in entry and state.codes not in entry
+        if is_lost and state.only_with and state.is_used_by(saved):
+            raise refuse(
+                f"the state {state.key!r}", f"{state.only_with}={saved[state.only_with]!r}"
+            )
+
+
+class Reading(NamedTuple):
+    """The checked state of one parameter."""
+
+    param: Tensor
+    entry: Entry
+    layout: Layout
+    keeps_float32: bool
+    is_ours: bool
+
+
+def read_entry(
+    entry: Entry, param: Tensor, rule: Rule, groups: tuple[Group, Group, Group], live: Entry
+) -> Reading:
+    """`groups` are the saved one, the current one, and the one that they merge into."""
+    saved, current, merged = groups
+    layout, is_ours = Layout(rule, merged), saved_groups.VERSION_KEY in saved
+    if foreign := sorted(_KNOWN_STATES.intersection(entry).difference(rule.state_keys)):
+        raise ValueError(f"expected no state {foreign}; is it from another optimizer?")
+    if has_own_state(entry, rule):
+        if (is_packed(entry) or RESIDUAL in entry) and not is_ours:
+            raise ValueError(
+                "format_version: expected one in the group of a packed state, got none"
+            )
+        # First, because codes that were cast to floats fail the other checks with a worse message.
+        if all(isinstance(entry.get(s.key, param), Tensor) for s in rule.moments):
+            _refuse_losses(entry, param, rule, saved, current, live)
+        entry = checked(entry, param, rule)
+        layout.moment_dtype(param)
+    # A checkpoint without a residual says nothing against one that `set_master_weight` has made.
+    keeps_residual = RESIDUAL in live and RESIDUAL not in entry and layout.has_residual(param)
+    if keeps_residual and (not is_ours or step_in(live) == 0):
+        entry = {**entry, RESIDUAL: live[RESIDUAL]}
+    keeps_float32 = not saved_groups.asks_for_another_precision(saved, current)
+    return Reading(param, entry, layout, keeps_float32, is_ours)
+
+
+def _on_device(value: Any, device: torch.device) -> Any:
+    """A wrapper's entry follows its parameter, as in torch, but keeps its dtype."""
+    if isinstance(value, dict):
+        return {key: _on_device(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_on_device(item, device) for item in value)
+    return (
+        value.to(device) if isinstance(value, Tensor) and local(value).device != device else value
+    )
+
+
+def _reuse_memory(new: Entry, old: Entry) -> None:
+    """Moves new values into the old tensors where they fit, so that captured graphs see them."""
+    for key, value in new.items():
+        held = old.get(key)
+        if isinstance(value, Tensor) and isinstance(held, Tensor):
+            source, target = local(value), local(held)
+            forms = [(t.shape, t.stride(), t.dtype, t.device) for t in (source, target)]
+            if forms[0] == forms[1]:
+                target.copy_(source)
+                new[key] = held
+
+
+def _convert(reading: Reading, old: Entry, in_use: set[int]) -> Entry:
+    param, entry, layout = reading.param, reading.entry, reading.layout
+    own = _addresses([old])
+
+    def may_keep(tensor: Tensor) -> bool:
+        # Where there is an old state, copies take its place one by one, and cost no memory.
+        address = tensor.untyped_storage().data_ptr()
+        is_free = reading.is_ours and not own and address not in in_use
+        return address in own or (is_free and not tensor.is_inference())
+
+    if STEP not in entry:  # at most a wrapper's entries and a residual
+        converted = {**layout.create(param), **entry} if RESIDUAL in entry else dict(entry)
+    else:
+        converted = Conversion(param, layout, may_keep).convert(entry, reading.keeps_float32)
+        # The model's weights may be loaded later, so a new average starts with the next step.
+        if AVERAGE not in entry:
+            converted.pop(AVERAGE, None)
+    device = local(param).device
+    return {
+        key: value if key in layout.rule.state_keys else _on_device(value, device)
+        for key, value in converted.items()
+    }
+
+
+def make_state(
+    readings: list[Reading], old_state: dict[Any, Any], others: Iterable[Any], in_place: bool
+) -> dict[Any, Any]:
+    """Empties `old_state` as it goes. No memory is taken from the states of `others`."""
+    in_use = _addresses(entry for other in others for entry in other.state.values())
+    state = {}
+    for reading in readings:
+        old = old_state.pop(reading.param, {})
+        entry = _convert(reading, old, in_use)
+        if in_place:
+            _reuse_memory(entry, old)
+        if entry:
+            state[reading.param] = entry
+    return state

@@ -1,0 +1,68 @@
+"""Turns what torch's `state_dict` gives into a checkpoint of format 2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _dtensor
+from .._rules import BLOCK_LAYOUT, Rule
+from .._torch_internals import local
+from .._types import Entry, Group
+from . import blocks, saved_groups, saved_scales
+from .conversion import checked, is_packed, moments_in
+from .layout import Layout, is_16_bit, widened
+
+
+def _contiguous(value: Any) -> Any:
+    """safetensors takes no other."""
+    if not isinstance(value, Tensor) or local(value).is_contiguous():
+        return value
+    return _dtensor.like(value, local(value).contiguous(), value.shape)
+
+
+def _save_entry(entry: Entry, param: Tensor, rule: Rule) -> Entry:
+    saved = {k: _contiguous(v) if k in rule.state_keys else v for k, v in entry.items()}
+    if not is_packed(entry):
+        return saved
+    # Once spread over runs, scales that belong to other codes could not be told from good ones.
+    checked(entry, param, rule)
+    order, device = blocks.order_in(entry[BLOCK_LAYOUT], param), local(param).device
+    saved[BLOCK_LAYOUT] = blocks.new_layout(order, param.numel()).to(device)
+    for state in moments_in(entry, rule):
+        saved[state.scales] = saved_scales.save(entry[state.scales], param, order)
+    return saved
+
+
+def _has_widened_moments(pairs: list[tuple[Tensor, Entry]], layout: Layout) -> bool:
+    """Whether all moments are float32 though no option says so, as after densification."""
+    dtypes = [
+        (param, getattr(entry[state.key], "dtype", None))
+        for param, entry in pairs
+        for state in moments_in(entry, layout.rule)
+    ]
+    all_wide = all(dtype == widened(param) for param, dtype in dtypes)
+    return all_wide and any(is_16_bit(layout.moment_dtype(param)) for param, _ in dtypes)
+
+
+@torch.no_grad()
+def save(
+    packed: dict[str, Any], rule: Rule, live_groups: Sequence[Group], built_with: Sequence[Group]
+) -> dict[str, Any]:
+    """`packed` has the live entries and groups, with numbers in place of the parameters."""
+    state, groups = dict(packed["state"]), []
+    for number, (group, live) in enumerate(zip(packed["param_groups"], live_groups)):
+        groups.append(saved_groups.save(group, (built_with[number:] or [{}])[0]))
+        members = [
+            (key, param) for key, param in zip(group["params"], live["params"]) if key in state
+        ]
+        layout = Layout(rule, live)
+        # A distributed checkpoint casts what it loads, and only the group can tell of that.
+        pairs = [(param, state[key]) for key, param in members]
+        if layout.state_dtype is None and _has_widened_moments(pairs, layout):
+            groups[-1]["state_dtype"] = "float32"
+        state.update({key: _save_entry(state[key], param, rule) for key, param in members})
+    return {**packed, "state": state, "param_groups": groups}

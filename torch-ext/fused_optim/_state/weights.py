@@ -1,0 +1,90 @@
+"""Whole models in float32: master weights and averages, in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .. import _dtensor
+from .._torch_internals import local
+
+
+def expect_settable(name: str, value: Any, param: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if value.shape != param.shape or not _dtensor.placed_alike(value, param):
+        expected, got = (f"{_dtensor.describe(t)} of shape {list(t.shape)}" for t in (param, value))
+        raise ValueError(f"{name}: expected {expected}, got {got}")
+
+
+def _named_tensors(model: torch.nn.Module, needed: Collection[Tensor]) -> dict[str, Any]:
+    named = model.state_dict(keep_vars=True)
+    found = set(map(id, named.values()))
+    for name, param in model.named_parameters():
+        if param in needed and id(param) not in found:
+            raise ValueError(f"model: expected its state_dict to hold {name} itself, got a copy")
+    return named
+
+
+def state_dict_with(
+    model: torch.nn.Module, params: Collection[Tensor], value_of: Callable[[Tensor], Tensor]
+) -> dict[str, Any]:
+    """`model.state_dict()`, with other values for `params`. Tied weights stay one tensor."""
+    named, values = _named_tensors(model, params), dict[Tensor, Tensor]()
+    for name, tensor in named.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor not in values:
+            values[tensor] = value_of(tensor) if tensor in params else tensor.detach()
+        named[name] = values[tensor]
+    return named
+
+
+def load_into(
+    model: torch.nn.Module,
+    state_dict: Mapping[str, Any],
+    params: Collection[Tensor],
+    set_value: Callable[[Tensor, Tensor], None],
+) -> None:
+    """`model.load_state_dict`, checked before it writes, and with `set_value` for `params`."""
+    named, given = _named_tensors(model, params), dict(state_dict)
+    # safetensors keeps one name of a tied weight.
+    by_tensor = {id(named[name]): value for name, value in given.items() if name in named}
+    for name, tensor in named.items():
+        if isinstance(tensor, Tensor) and id(tensor) in by_tensor:
+            given[name] = by_tensor[id(tensor)]
+    missing, unexpected = sorted(named.keys() - given.keys()), sorted(given.keys() - named.keys())
+    if missing or unexpected:
+        raise ValueError(f"state_dict: missing keys {missing}, unexpected keys {unexpected}")
+    for name, tensor in named.items():
+        if isinstance(tensor, Tensor):
+            if isinstance(given[name], Tensor) and given[name].shape == tensor.shape:
+                given[name] = _dtensor.own_part(given[name], tensor)
+            expect_settable(name, given[name], tensor)
+
+    model.load_state_dict(given)
+    for name, tensor in named.items():
+        if isinstance(tensor, Tensor) and tensor in params:
+            set_value(tensor, given[name])
+
+
+@contextmanager
+def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """The parameters hold these values inside, and their own bits afterwards."""
+
+    def write(sources: Mapping[Tensor, Tensor]) -> None:
+        for param, source in sources.items():
+            local(param).detach().copy_(local(source))
+        increment_version(list(sources))
+
+    own = {param: local(param).detach().clone() for param in values}
+    try:
+        write(values)
+        yield
+    finally:
+        write(own)

@@ -1,0 +1,1 @@
+"""Taking a step: from an optimizer or from lists of tensors to the library."""

@@ -1,0 +1,68 @@
+"""Steps a request that has columns: those of a function, of DTensors, or under torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from .. import _dtensor, _native
+from .._rules import RULES, STEP
+from .._torch_internals import is_watched, local_tensors
+from .._types import Group
+from . import dispatch
+from .request import Columns, Request
+
+
+def has_dtensors(request: Request, *columns: Sequence[Any]) -> bool:
+    return _dtensor.has_dtensors({type(request.mask), *map(type, chain(*columns))})
+
+
+def with_state_columns(rule: str, columns: Columns) -> Columns:
+    """With a column for each state in place of the one of entries."""
+    if "entry" not in columns:
+        return columns
+    entries = columns["entry"]
+    present = {key: True for entry in entries for key in entry}
+    keys = [key for key in RULES[rule].state_keys if key in present or key == STEP]
+    states = {key: [entry.get(key) for entry in entries] for key in keys}
+    return {"param": columns["param"], "grad": columns["grad"], **states}
+
+
+def check_placements(request: Request, columns: Columns) -> None:
+    _dtensor.refuse_partial(columns["param"], request.name_tensor)
+    for key in RULES[request.rule].sharded_keys:
+        if key in columns:
+            _dtensor.expect_placed_alike(key, columns[key], columns["param"], request.name_tensor)
+
+
+def _may_be_noisy(group: Group) -> bool:
+    return group.get("rounding", "nearest") != "nearest" or group.get("state_dtype") is not None
+
+
+def _localize(request: Request, columns: Columns) -> Columns:
+    """The gradients are already placed like their parameters."""
+    if "entry" not in columns:
+        check_placements(request, columns)
+    shards = {key: own if key == "entry" else local_tensors(own) for key, own in columns.items()}
+    if any(map(_may_be_noisy, request.groups)):
+        shards["noise_id"] = _dtensor.noise_ids(columns["param"])
+    if RULES[request.rule].by_rows:
+        shards["mask"] = _dtensor.local_masks(columns["param"], request.mask, request.name_tensor)
+    return shards
+
+
+def _has_subclasses(columns: Columns) -> bool:
+    return not set(map(type, chain(columns["param"], columns["grad"]))) <= _dtensor.PLAIN_TYPES
+
+
+def step_columns(request: Request, columns: Columns, is_sharded: bool) -> None:
+    request.grad_scale = _dtensor.whole(request.grad_scale)
+    request.found_inf = _dtensor.whole(request.found_inf)
+    if not is_watched():
+        request.columns = _localize(request, columns) if is_sharded else columns
+        if not _has_subclasses(request.columns):
+            _native.step(request)
+            return
+    columns = with_state_columns(request.rule, columns)
+    dispatch.step(request, _localize(request, columns) if is_sharded else columns)

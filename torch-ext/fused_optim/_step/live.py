@@ -1,0 +1,124 @@
+"""Steps an optimizer. Nothing is kept between steps: users may swap any tensor or option."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .. import _dtensor, _native
+from .._options import needs_norm
+from .._state.fitting import Fitter
+from .._torch_internals import grads_of, is_watched
+from .._types import Entry, Group, Number
+from .columns import check_placements, has_dtensors, step_columns, with_state_columns
+from .norm import distributed_norm, local_norm
+from .request import Columns, Request
+
+
+def parameter_name(groups: Sequence[Group], position: int) -> str:
+    """By its name, if the optimizer was given `named_parameters()`."""
+    for number, group in enumerate(groups):
+        if position < len(group["params"]):
+            names = group.get("param_names", ())
+            known = repr(names[position]) if position < len(names) else position
+            return f"parameter {known} of group {group.get('name', number)!r}"
+        position -= len(group["params"])
+    raise IndexError(position)
+
+
+class LiveRequest(Request):
+    # The dict in which the optimizer keeps the last norm.
+    record: dict[str, Any]
+    # Entries that were made or converted for this step. A refused step leaves no trace of them.
+    new_entries: dict[Tensor, Entry] | None = None
+    # The columns with their DTensors, if there are any.
+    sharded: Columns | None = None
+
+    def name_tensor(self, key: str, position: int) -> str:
+        name = parameter_name(self.groups, position)
+        return name if key == "param" else f"{key} of {name}"
+
+    def name_option(self, key: str, group: int) -> str:
+        return f"{key} of group {group}"
+
+    def check(self) -> None:
+        if self.sharded:
+            check_placements(self, with_state_columns(self.rule, self.sharded))
+
+    def commit(self, params: Sequence[Tensor], norm: Number | None) -> None:
+        increment_version(params)
+        if self.sharded:
+            increment_version([param for param in self.sharded["param"] if param is not None])
+        if norm is not None:
+            self.record["grad_norm"] = norm
+        if not self.new_entries:
+            return
+        before = {param: self.state.get(param) for param in self.new_entries}
+        try:
+            self.state.update(self.new_entries)
+        except BaseException:  # Ctrl-C, and then the step does not run
+            for param, entry in before.items():
+                self.state.pop(param, None)
+                self.state.update({param: entry} if entry else {})
+            raise
+
+
+def _entries_of(params: Sequence[Tensor], state: dict[Tensor, Entry]) -> list[Entry]:
+    # A tensor's hash is a Python call, and the state is usually in the parameters' order.
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and len(state) == len(params) and all(map(is_, state, params)):
+        return list(state.values())
+    return [state.get(param, {}) for param in params]
+
+
+def _columns(params: list[Any], grads: list[Any], entries: list[Entry]) -> Columns:
+    if [grad for grad in grads if grad is None]:  # quicker than any()
+        params = [None if grad is None else param for param, grad in zip(params, grads)]
+        entries = [{} if grad is None else entry for entry, grad in zip(entries, grads)]
+    return {"param": params, "grad": grads, "entry": entries}
+
+
+def _step_gathered(request: LiveRequest, fitter: Fitter) -> None:
+    params = list(chain.from_iterable([group["params"] for group in request.groups]))
+    grads = grads_of(params)
+    is_sharded = has_dtensors(request, params)
+    if is_sharded:
+        grads = _dtensor.align_grads(params, grads, request.name_tensor)
+    measures = request.grad_norm is None and any(map(needs_norm, request.groups))
+    if measures and is_sharded:
+        request.grad_norm = distributed_norm(grads, params, request.grad_scale, request.name_tensor)
+    elif measures and is_watched():
+        request.grad_norm = local_norm(grads, request.grad_scale, request.name_tensor)
+
+    def step_with(state: dict[Tensor, Entry]) -> None:
+        columns = _columns(params, grads, _entries_of(params, state))
+        request.sharded = columns if is_sharded else None
+        step_columns(request, columns, is_sharded)
+
+    if torch.compiler.is_compiling():
+        step_with(request.state)
+        if request.grad_norm is not None:
+            request.record["grad_norm"] = request.grad_norm
+        return
+    try:
+        return step_with(request.state)
+    except RuntimeError as error:
+        refusal = error
+    # Nothing was written. It may only be that a state is missing, or that an option has changed.
+    request.new_entries = fitter.for_step(request.groups, request.state, request.name_tensor)
+    if not request.new_entries:
+        raise refusal
+    del refusal
+    step_with({**request.state, **request.new_entries})
+
+
+def step_live(request: LiveRequest, fitter: Fitter) -> None:
+    """The library steps plain tensors by itself, if they are ready. Python gathers the rest."""
+    if is_watched() or not _native.step(request):
+        _step_gathered(request, fitter)

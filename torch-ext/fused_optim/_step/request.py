@@ -1,0 +1,53 @@
+"""What the library is asked to step. csrc/host/request.h reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .._types import Group, Number
+
+# For each key a list with an item for each parameter of the groups, or None where it has none.
+# The keys are "param", "grad", those of the states or else "entry" for the dicts that hold them,
+# and for DTensors "mask" and "noise_id".
+Columns = dict[str, Sequence[Any]]
+
+
+def name_in_lists(key: str, index: int) -> str:
+    """A tensor as a function's caller knows it, such as exp_avgs[2]."""
+    return f"{'state_step' if key == 'step' else key}s[{index}]"
+
+
+@dataclass
+class Request:
+    """Without `columns`, the library walks the groups, their gradients and `state` itself."""
+
+    rule: str
+    groups: Sequence[Group]
+    state: Any = None
+    columns: Columns | None = None
+    mask: Tensor | None = None
+    grad_scale: Number | None = None
+    found_inf: Number | None = None
+    grad_norm: Number | None = None
+    narrow_states: bool = False
+
+    def name_tensor(self, key: str, position: int) -> str:
+        return name_in_lists(key, position)
+
+    def name_option(self, key: str, group: int) -> str:
+        if key.startswith("betas["):
+            return f"beta{int(key[6:-1]) + 1}"
+        # A function has several groups only for its list of learning rates.
+        return f"lr[{group}]" if key == "lr" and len(self.groups) > 1 else key
+
+    def check(self) -> None:
+        """With a column of entries, the library calls this before it validates them afresh."""
+
+    def commit(self, params: Sequence[Tensor], norm: Number | None) -> None:
+        """The library calls this when all is valid, and runs the step as soon as it returns."""
+        increment_version(params)

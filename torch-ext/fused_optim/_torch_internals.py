@@ -1,0 +1,151 @@
+"""Every private name of torch that the package uses, each with its reason.
+
+csrc/host/torch_internals.cpp does the same for the library.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import has_torch_function_unary
+
+# The tests have run on each of these. Later versions give handles for Python's tensors themselves.
+_VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13")
+
+
+class TensorLayout(NamedTuple):
+    """What the library needs to find a tensor's handle and dispatch keys, and to check both."""
+
+    header_bytes: int
+    sample: Tensor
+    sample_impl: int
+    sample_storage: int
+    sample_keys: int
+    lazy_keys: int
+    normal_keys: int  # an inference tensor has none of these
+
+
+class TorchFacts(NamedTuple):
+    tensor_type: type
+    parameter_type: type
+    new_scalar: Any
+    layout: TensorLayout | None
+
+
+def _new_scalar(like: Tensor | None, is_double: bool) -> Tensor:
+    dtype = torch.float64 if is_double else torch.float32
+    return torch.empty((), dtype=dtype, device="cpu" if like is None else like.device)
+
+
+def _key_bits(*names: str) -> int:
+    return sum(torch.DispatchKeySet(getattr(torch.DispatchKey, name)).raw_repr() for name in names)
+
+
+def torch_facts() -> TorchFacts:
+    layout = None
+    if ".".join(torch.__version__.split(".")[:2]) in _VERSIONS_WITH_KNOWN_LAYOUT:
+        sample = torch.empty(3, 7, device="cpu")
+        layout = TensorLayout(
+            object.__basicsize__,
+            sample,
+            sample._cdata,
+            sample.untyped_storage()._cdata,
+            torch._C._dispatch_keys(sample).raw_repr(),
+            _key_bits("Negative", "Conjugate", "ZeroTensor"),
+            _key_bits("ADInplaceOrView"),
+        )
+    return TorchFacts(Tensor, torch.nn.Parameter, _new_scalar, layout)
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer, a mode or a transform wants to see this thread's ops."""
+    return (
+        torch.compiler.is_compiling()
+        # Only under a mode does None have a __torch_function__.
+        or has_torch_function_unary(None)
+        # Nothing public tells of these two.
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )
+
+
+def has_kernel(op_name: str, dispatch_key: str) -> bool:
+    """torch has no public way to ask, and warns of a second registration."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op_name, dispatch_key)
+
+
+def grads_of(params: Sequence[Tensor]) -> list[Any]:
+    if torch.compiler.is_compiling():
+        return [param.grad for param in params]
+    # torch would search every DTensor for a __torch_function__, which doubles the time.
+    with torch._C.DisableTorchFunctionSubclass():
+        return [param.grad for param in params]
+
+
+# A DTensor's public accessors go through autograd or properties, and take longer than its step.
+def spec_of(tensor: object) -> Any:
+    """The mesh and placements of a DTensor, and None for anything else."""
+    return getattr(tensor, "_spec", None)
+
+
+def specs_of(tensors: Sequence[object]) -> list[Any]:
+    return [getattr(tensor, "_spec", None) for tensor in tensors]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A DTensor's shard, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_tensors(tensors: Sequence[Any]) -> list[Any]:
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+
+
+def wrap_shard(shard: Tensor, spec: Any, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """DTensor.from_local would move a shard that is offloaded to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(torch.Size(shape), tuple(strides), shard.dtype)
+    return DTensor(shard, DTensorSpec(spec.mesh, spec.placements, meta), requires_grad=False)
+
+
+def is_managed_by_fsdp1(param: Tensor) -> bool:
+    """These marks are all that tells its flat shards from ordinary parameters."""
+    return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
+
+
+class TorchOptimizer(Optimizer):
+    """The private parts of `torch.optim.Optimizer`'s protocol, under names of our own."""
+
+    def _fit_states(self) -> None:
+        raise NotImplementedError
+
+    def _init_group(self) -> None:
+        # torch.compile runs a method of this name instead of tracing it, so state is made once.
+        self._fit_states()
+
+    def _fit_states_while_compiling(self) -> None:
+        self._init_group()
+
+    def _follow_grad_scaler(self) -> None:
+        # GradScaler then passes `grad_scale` and `found_inf`, and does not wait for the GPU.
+        self._step_supports_amp_scaling = bool(self.defaults.get("fused"))
+
+    def _load_hooks(self) -> tuple[list[Any], list[Any]]:
+        # torch's load_state_dict casts every state to its parameter's dtype, so ours replaces it.
+        return (
+            list(self._optimizer_load_state_dict_pre_hooks.values()),
+            list(self._optimizer_load_state_dict_post_hooks.values()),
+        )
+
+
+# torch wraps this in a guard that imports its compiler, which takes longer than loading and
+# stepping this package.
+add_param_group = inspect.unwrap(Optimizer.add_param_group)

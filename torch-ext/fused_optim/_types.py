@@ -1,0 +1,17 @@
+"""Names for the types that the whole package uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Union
+
+from torch import Tensor
+
+Number = Union[float, Tensor]
+Params = Iterable[Any]
+Closure = Callable[[], Any]
+# A parameter group, and the state of one parameter.
+Group = dict[str, Any]
+Entry = dict[str, Any]
+# Gives what an error message calls the tensor or option with a key, at an index.
+Namer = Callable[[str, int], str]

@@ -1,0 +1,1 @@
+"""A module for each optimizer, with its class and its function."""

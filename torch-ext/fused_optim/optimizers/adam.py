@@ -1,0 +1,168 @@
+"""AdamW and Adam."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._dense_optimizer import DenseOptimizer
+from .._step.functional import refuse_negative_lr, step_lists
+from .._types import Group, Number, Params
+
+
+def fused_adamw(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    exp_avg_sqs: Sequence[Tensor],
+    max_exp_avg_sqs: Sequence[Tensor],
+    state_steps: Sequence[Tensor],
+    amsgrad: bool,
+    beta1: float,
+    beta2: float,
+    lr: Number,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+    *,
+    grad_scale: Number | None = None,
+    found_inf: Number | None = None,
+) -> None:
+    """One AdamW step on all tensors, in place.
+
+    `state_steps` are 0-d float32 tensors, incremented before use. `max_exp_avg_sqs` is empty unless
+    `amsgrad`. Gradients are divided by `grad_scale` and written back; a nonzero `found_inf` skips
+    the step.
+    """
+    refuse_negative_lr(lr)
+    options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    step_adam_lists(
+        [params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps],
+        {**options, "amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": True},
+        grad_scale=grad_scale,
+        found_inf=found_inf,
+    )
+
+
+def step_adam_lists(lists: Sequence[Sequence[Tensor]], options: Group, **controls: Any) -> None:
+    """`lists` are the first six arguments of `fused_adamw`."""
+    columns = dict(zip(("param", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"), lists))
+    if not options.get("amsgrad") and (unused := len(columns.pop("max_exp_avg_sq"))):
+        raise ValueError(f"max_exp_avg_sqs: expected length 0 without amsgrad, got {unused}")
+    step_lists("adam", columns, [{"params": lists[0], **options}], **controls)
+
+
+def _check_like_torch(options: Group) -> None:
+    """torch refuses these combinations, so a script that has them could not move back to it."""
+    tensors = [isinstance(beta, Tensor) for beta in options["betas"]]
+    if not all(tensors) and not all(isinstance(beta, float) for beta in options["betas"]):
+        raise ValueError("betas must be either both floats or both Tensors")
+    if options["foreach"] and not options["capturable"]:
+        for name, value in (("lr", options["lr"]), ("betas[0]", options["betas"][0])):
+            if isinstance(value, Tensor):
+                raise ValueError(
+                    f"{name} as a Tensor is not supported for capturable=False and foreach=True"
+                )
+    if options["fused"] and options["foreach"]:
+        raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+
+
+class Adam(DenseOptimizer):
+    """`torch.optim.Adam`, with clipping and precision options inside the same pass.
+
+    Args:
+        params: tensors, (name, tensor) pairs, or groups of them.
+        lr: the learning rate, a number or a one-element tensor.
+        betas: the decay of the gradient's average, and of its square's.
+        eps: added to the denominator.
+        weight_decay: added to the gradient as an L2 penalty.
+        amsgrad: divide by the largest second moment so far.
+        decoupled_weight_decay: decay the weights as AdamW does.
+        skip_zero_grads: leave an element and its moments alone where its gradient is exactly 0.
+        differentiable: must be False.
+    """
+
+    _rule_name = "adam"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        skip_zero_grads: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        ema_decay: float | None = None,
+    ) -> None:
+        if fused and differentiable:
+            raise RuntimeError("`fused` does not support `differentiable`")
+        super().__init__(params, locals())
+        _check_like_torch(self.defaults)
+
+    def _required_keys(self) -> list[str]:
+        # RAdam has the same states, and all the other keys.
+        return [*super()._required_keys(), "amsgrad"]
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, with clipping and precision options inside the same pass.
+
+    Args:
+        params: tensors, (name, tensor) pairs, or groups of them.
+        lr: the learning rate, a number or a one-element tensor.
+        betas: the decay of the gradient's average, and of its square's.
+        eps: added to the denominator.
+        weight_decay: each step multiplies the weights by 1 - lr * weight_decay.
+        amsgrad: divide by the largest second moment so far.
+        differentiable: must be False.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        betas: tuple[Number, Number] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        ema_decay: float | None = None,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad,
+            maximize=maximize, decoupled_weight_decay=True, foreach=foreach, capturable=capturable,
+            differentiable=differentiable, fused=fused, max_grad_norm=max_grad_norm,
+            skip_nonfinite=skip_nonfinite, rounding=rounding, master_weights=master_weights,
+            state_dtype=state_dtype, seed=seed, ema_decay=ema_decay,
+        )  # fmt: skip
+
+    def _adopt_group(self, group: Group) -> None:
+        group["decoupled_weight_decay"] = True

@@ -1,0 +1,63 @@
+"""Stochastic gradient descent with momentum."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import torch
+
+from .._dense_optimizer import DenseOptimizer
+from .._rules import BLOCK_LAYOUT
+from .._types import Number, Params
+
+
+class SGD(DenseOptimizer):
+    """`torch.optim.SGD`, with clipping and precision options inside the same pass.
+
+    Args:
+        params: tensors, (name, tensor) pairs, or groups of them.
+        lr: the learning rate.
+        momentum: the buffer's decay. With 0 there is no buffer.
+        dampening: the share of the gradient that does not enter the buffer.
+        weight_decay: added to the gradient as an L2 penalty.
+        nesterov: look ahead along the momentum.
+    """
+
+    _rule_name = "sgd"
+    _others_count_steps = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        ema_decay: float | None = None,
+    ) -> None:
+        super().__init__(params, locals())
+        if nesterov and (momentum <= 0 or dampening != 0):
+            raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+
+    def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
+        # torch's SGD would take a buffer that it cannot find for a new one. It fails on an empty
+        # one, except with fused=True, where it checks nothing.
+        saved, (buffer,) = super()._to_checkpoint(packed), self._rule.states
+        for group in saved["param_groups"]:
+            for entry in (saved["state"].get(key, {}) for key in group["params"]):
+                if buffer.codes in entry:
+                    entry[buffer.key] = torch.empty(0, device=entry[BLOCK_LAYOUT].device)
+                    group["fused"] = None
+        return saved
