@@ -6,6 +6,7 @@ import argparse
 import json
 import platform
 import re
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from kernels import get_local_kernel
 from tqdm import tqdm
 
 from . import timing
@@ -37,26 +39,51 @@ print(time.perf_counter() - start)
 """
 
 
-def measure(case: Case, contender: Contender, device: str, rounds: timing.Rounds) -> Row:
+def fits(case: Case, contender: Contender, device: str) -> bool:
     # Peers may need room for temporaries as large as their state.
-    needed = (
-        case.elements * case.bytes_held * (1.1 if contender.name in ("ours", "torch fused") else 2)
-    )
-    if needed > timing.free_bytes(device):
-        return {"missing": f"needs {needed / 2**30:.0f} GiB"}
-    params = case.make_params(device)
-    try:
-        step = contender.make(params)
-    except ImportError as error:
-        return {"missing": str(error)}
-    ms, host_ms = timing.wall_and_host_ms(step, device, rounds)
-    row: Row = {"ms": ms, "gb_per_s": case.floor_bytes / ms / 1e6}
-    row["extra_mib"] = timing.extra_bytes(step, device) / 2**20
-    if device == "cuda":
-        row["host_ms"] = host_ms
-        if contender.capturable:
-            row["replay_ms"] = timing.replay_ms(step, rounds)
-    return row
+    room = 1.1 if contender.name in ("ours", "baseline", "torch fused") else 2
+    return case.elements * case.bytes_held * room < timing.free_bytes(device)
+
+
+def measure(
+    case: Case, ours: Contender, peers: list[Contender], device: str, rounds: timing.Rounds
+) -> Iterator[tuple[Contender, Row]]:
+    """Each peer takes turns with ours. Our row has the times of all those rounds."""
+    if not fits(case, ours, device):
+        yield ours, {"missing": "needs more memory"}
+        return
+    our_step, our_times = ours.make(case.make_params(device)), timing.Times([], [])
+
+    def row_of(contender: Contender, step: timing.Step, times: timing.Times) -> Row:
+        row: Row = {"ms": statistics.median(times.wall)}
+        row["gb_per_s"] = case.floor_bytes / row["ms"] / 1e6
+        row["extra_mib"] = timing.extra_bytes(step, device) / 2**20
+        if device == "cuda":
+            row["host_ms"] = statistics.median(times.host)
+            if contender.capturable:
+                row["replay_ms"] = timing.replay_ms(step, rounds)
+        return row
+
+    def beside_ours(peer: Contender) -> Row:
+        if not fits(case, peer, device):
+            return {"missing": "needs more memory"}
+        try:
+            step = peer.make(case.make_params(device))
+        except ImportError as error:
+            return {"missing": str(error)}
+        own, theirs = timing.in_alternation([our_step, step], device, rounds)
+        our_times.wall.extend(own.wall)
+        our_times.host.extend(own.host)
+        low, median, high = statistics.quantiles([b / a for a, b in zip(own.wall, theirs.wall)])
+        return {
+            **row_of(peer, step, theirs),
+            "ratio": median,
+            "quartiles": f"{low:.2f} to {high:.2f}",
+        }
+
+    rows = [(peer, beside_ours(peer)) for peer in peers]
+    times = our_times if our_times.wall else timing.in_alternation([our_step], device, rounds)[0]
+    yield from [(ours, row_of(ours, our_step, times)), *rows]
 
 
 def count_launches(case: Case, contender: Contender) -> int:
@@ -68,15 +95,17 @@ def count_launches(case: Case, contender: Contender) -> int:
 def measure_cases(
     cases: list[Case], args: argparse.Namespace, rounds: timing.Rounds, bandwidth: float
 ) -> Iterator[Row]:
-    timed = []
+    timed, baseline = [], args.baseline and get_local_kernel(args.baseline)
     for case in (progress := tqdm(cases, desc="timing")):
         progress.set_postfix_str(case.name)
-        ours = Contender("ours", partial(checked_step, case), capturable=True)
+        ours = Contender("ours", partial(checked_step, optim, case), capturable=True)
         peers = [] if args.no_peers else list(peers_for(case, args.device))
-        for contender in [ours, *peers[: 1 if args.quick else None]]:
+        peers = peers[: 1 if args.quick or args.first_peer else None]
+        if baseline and hasattr(baseline, case.rule) and "ema_decay" not in case.options:
+            peers.insert(0, Contender("baseline", partial(checked_step, baseline, case), True))
+        for contender, measured in measure(case, ours, peers, args.device, rounds):
             row: Row = {"section": case.section, "case": case.name, "optimizer": contender.name}
-            row |= {"elements": case.elements, "tensors": len(case.shapes)}
-            row |= measure(case, contender, args.device, rounds)
+            row |= {"elements": case.elements, "tensors": len(case.shapes), **measured}
             if "ms" in row:
                 row["floor_share"] = row["gb_per_s"] * 1e9 / bandwidth
                 timed.append((row, case, contender))
@@ -84,15 +113,14 @@ def measure_cases(
     if not (args.quick or args.only):
         yield from measure_training(args.device, rounds)
     # Last, because the profiler slows every later launch of the process.
-    for row, case, contender in (
-        tqdm(timed, desc="counting launches") if args.device == "cuda" else ()
-    ):
+    counts = args.device == "cuda" and not args.only
+    for row, case, contender in tqdm(timed, desc="counting launches") if counts else ():
         row["launches"] = count_launches(case, contender)
 
 
 def environment(device: str, bandwidth: float) -> dict[str, Any]:
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    instructions = import_module(f"{optim.__name__}._ops").ops.cpu_instruction_set()
+    instructions = import_module(f"{optim.__name__}._native").cpu_instruction_set()
     model = models[0] if models else platform.machine()
     cpu = f"{model}, {torch.get_num_threads()} threads, {instructions}"
     installed = {d.name: d.version for d in metadata.distributions()}
@@ -121,6 +149,8 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a few cases, within a minute")
     parser.add_argument("--only", metavar="REGEX", help="the cases whose name matches")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--first-peer", action="store_true", help="one peer for each case")
+    parser.add_argument("--baseline", type=Path, help="another build of ours to compare with")
     parser.add_argument("--mask", type=Path, help="real visibility masks, as .npy or .npz")
     parser.add_argument("--output", type=Path, default=Path("out"))
     args = parser.parse_args()

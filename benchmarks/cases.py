@@ -20,6 +20,15 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "stochastic, int8": {"rounding": "stochastic", "state_dtype": torch.int8},
     "master, int8": {"master_weights": True, "state_dtype": torch.int8},
 }
+AVERAGED, ONE_EACH = "averaged", "an optimizer each"
+# For each rule, how many states it keeps, and the options that give it those.
+RULES: dict[str, tuple[int, dict[str, Any]]] = {
+    "AdamW": (2, {}),
+    "SelectiveAdam": (2, {}),
+    "Adan": (4, {}),
+    "Lion": (1, {}),
+    "SGD": (1, {"momentum": 0.9}),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,8 @@ class Case:
     rule: str = "AdamW"
     dtype: torch.dtype = F32
     clip: bool = False
-    # A key of PRECISIONS, a mask's name, "odd sizes", "offset views", "a group each" or "DTensors".
+    # A key of PRECISIONS, a mask's name, AVERAGED, ONE_EACH, "odd sizes", "offset views",
+    # "a group each" or "DTensors".
     variation: str = ""
     mask: Tensor | None = None
     own_shapes: list[Shape] = field(default_factory=list)
@@ -52,7 +62,8 @@ class Case:
 
     @property
     def options(self) -> dict[str, Any]:
-        return PRECISIONS.get(self.variation, {})
+        average = {"ema_decay": 0.999} if self.variation == AVERAGED else {}
+        return {**RULES[self.rule][1], **PRECISIONS.get(self.variation, {}), **average}
 
     @property
     def bytes_held(self) -> float:
@@ -61,9 +72,8 @@ class Case:
         state = (
             1 + 4 / 128 if self.options.get("state_dtype") else 4 if master else self.dtype.itemsize
         )
-        return float(
-            2 * self.dtype.itemsize + 2 * master + state * (4 if self.rule == "Adan" else 2)
-        )
+        average = 4 * (self.variation == AVERAGED)
+        return float(2 * self.dtype.itemsize + 2 * master + state * RULES[self.rule][0] + average)
 
     @property
     def floor_bytes(self) -> float:
@@ -127,6 +137,9 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
             yield Case("Clipping", workload, dtype=dtype, clip=True)
             yield Case("Adan", workload, "Adan", dtype)
             yield Case("Adan", workload, "Adan", dtype, clip=True)
+        for rule in ("Lion", "SGD"):
+            yield Case("Lion, SGD and averages", large[0], rule, dtype)
+        yield Case("Lion, SGD and averages", large[0], dtype=dtype, variation=AVERAGED)
         for variation in ("odd sizes", "offset views"):
             yield Case("Layouts", "gpt2", dtype=dtype, variation=variation)
     yield Case("Clipping", "lora", clip=True)
@@ -137,6 +150,9 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     yield Case("Precision", "lora", dtype=BF16, variation="master, int8")
     for name, mask in masks.items():
         yield Case("Selective", "splats", "SelectiveAdam", variation=name, mask=mask.to(device))
+    few = masks["random 30%"][:200_000].to(device)
+    shapes = [(len(few), width) for _, width in WORKLOADS["splats"]]
+    yield Case("Selective", "200k splats", "SelectiveAdam", F32, False, ONE_EACH, few, shapes)
     for size in [*(10**power for power in range(3, 10)), 4 * 10**9]:
         yield Case("Elements", f"{size:.0e} elements", dtype=BF16, own_shapes=[(size,)])
     for count in (1, 10, 100, 1000, 10_000):

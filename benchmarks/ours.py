@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 import torch
 from kernels import get_kernel
 from torch import Tensor
 
 from .cases import Case
-from .peers import LR, groups_for, timm_adan
+from .peers import LR, reference_for, step_of
 from .timing import Step
 
 optim = get_kernel("org/fused-optim", version=1)
@@ -21,11 +23,16 @@ def _ends(tensor: Tensor) -> Tensor:
     return torch.cat([tensor[:2048], tensor[-2048:]]).double().cpu()
 
 
-def checked_step(case: Case, params: list[Tensor]) -> Step:
+def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
     """Takes two steps, and compares the ends of three tensors with the reference's."""
     options = {**case.options, **({"max_grad_norm": 1.0} if case.clip else {})}
-    optimizer = getattr(optim, case.rule)(groups_for(case, params), lr=LR, **options)
-    step: Step = optimizer.step if case.mask is None else partial(optimizer.step, case.mask)
+    optimizers = []
+
+    def make(own: list[Any]) -> Step:
+        optimizers.append(getattr(build, case.rule)(own, lr=LR, **options))
+        return partial(optimizers[-1].step, *([] if case.mask is None else [case.mask]))
+
+    step = step_of(case, params, make)
 
     grads = [param.grad for param in params if param.grad is not None]
     norm = (
@@ -40,8 +47,7 @@ def checked_step(case: Case, params: list[Tensor]) -> Step:
         if case.mask is not None:
             visible = _ends(case.mask[:, None].expand_as(params[index]))
             weights.grad = (weights.grad * visible).to_sparse()
-    rule = {"AdamW": torch.optim.AdamW, "SelectiveAdam": torch.optim.SparseAdam}.get(case.rule)
-    reference = (rule or timm_adan())(expected, lr=LR)
+    reference = reference_for(case, expected)
 
     for _ in range(2):
         step()
@@ -52,5 +58,5 @@ def checked_step(case: Case, params: list[Tensor]) -> Step:
             _ends(params[index]), weights, rtol=rounding, atol=LR * (0.002 + 10 * rounding)
         )
     if case.clip:
-        torch.testing.assert_close(optimizer.grad_norm.item(), norm, rtol=1e-4, atol=0)
+        torch.testing.assert_close(optimizers[0].grad_norm.item(), norm, rtol=1e-4, atol=0)
     return step

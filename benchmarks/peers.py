@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import cpp_extension
 
-from .cases import Case
+from .cases import AVERAGED, ONE_EACH, Case
 from .timing import Step
 
 LR = 1e-3
@@ -37,15 +37,37 @@ def timm_adan() -> Any:
     return importlib.import_module("timm_optim.adan").Adan
 
 
+def reference_for(case: Case, params: list[Tensor]) -> Any:
+    """An independent optimizer that our result is checked against."""
+    if case.rule == "SGD":
+        return torch.optim.SGD(params, lr=LR, **case.options)
+    if case.rule == "Lion":
+        return _installed("lion_pytorch", "Lion")(params, lr=LR)
+    rule = {"AdamW": torch.optim.AdamW, "SelectiveAdam": torch.optim.SparseAdam}.get(case.rule)
+    return (rule or timm_adan())(params, lr=LR)
+
+
 def groups_for(case: Case, params: list[Tensor]) -> list[Any]:
     if case.variation != "a group each":
         return params
     return [{"params": [p], "lr": LR * (1 - 1e-6 * index)} for index, p in enumerate(params)]
 
 
+def step_of(case: Case, params: list[Tensor], make: Callable[[list[Any]], Step]) -> Step:
+    """`make` gives the step of one optimizer."""
+    if case.variation != ONE_EACH:
+        return make(groups_for(case, params))
+    steps = [make([param]) for param in params]
+    return lambda: [step() for step in steps]
+
+
 def _dense(case: Case, name: str, make: Callable[..., Any], **options: Any) -> Contender:
     def make_step(params: list[Tensor]) -> Step:
-        step: Step = make(groups_for(case, params), lr=LR, **options).step
+        step = step_of(case, params, lambda own: make(own, lr=LR, **options).step)
+        if case.variation == AVERAGED:
+            averages = [param.detach().clone() for param in params]
+            update = torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+            return lambda: (step(), update(averages, params, None))
         return (
             (lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), step())) if case.clip else step
         )
@@ -81,6 +103,8 @@ def peers_for(case: Case, device: str) -> Iterator[Contender]:
     on_gpu, mask = device == "cuda", case.mask
     if mask is not None:
         yield _dense(case, "torch fused, all rows", torch.optim.Adam, fused=True)
+        if case.variation == ONE_EACH:
+            return
         yield Contender("torch SparseAdam", lambda params: _sparse_adam(params, mask))
         if on_gpu:
             yield Contender("gsplat", lambda params: _gsplat(params, mask))
@@ -88,6 +112,10 @@ def peers_for(case: Case, device: str) -> Iterator[Contender]:
         yield _dense(
             case, "timm", lambda *args, **options: timm_adan()(*args, **options), foreach=on_gpu
         )
+    elif case.rule == "Lion":
+        yield _dense(case, "lion-pytorch", _installed("lion_pytorch", "Lion"))
+    elif case.rule == "SGD":
+        yield _dense(case, "torch fused", torch.optim.SGD, fused=True, **case.options)
     elif case.section == "Precision":
         if on_gpu and case.variation == "master, int8":
             yield _dense(case, "flashoptim", _installed("flashoptim", "FlashAdamW"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from itertools import groupby
+from itertools import cycle, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ Row = dict[str, Any]
 
 _COLUMNS = {
     "ms": ("ms", ".3f"),
+    "ratio": ("over ours", ".2f"),
+    "quartiles": ("quartiles", ""),
     "gb_per_s": ("GB/s", ".0f"),
     "floor_share": ("of the floor", ".1%"),
     "host_ms": ("host ms", ".3f"),
@@ -45,7 +47,7 @@ def _plot_floor(rows: list[Row], title: str) -> Figure:
     cases = list(dict.fromkeys(row["case"] for row in rows))
     figure = Figure(figsize=(9, 1.5 + 0.2 * len(cases)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(dict.fromkeys(row["optimizer"] for row in rows), "osD^v<>P*X"):
+    for name, marker in zip(dict.fromkeys(row["optimizer"] for row in rows), cycle("osD^v<>P*X")):
         own = [row for row in rows if row["optimizer"] == name]
         shares = [100 * row["floor_share"] for row in own]
         axes.scatter(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -15,7 +15,7 @@ Step = Callable[[], object]
 
 
 class Rounds(NamedTuple):
-    repeats: int = 5
+    repeats: int = 9
     steps: int = 10
 
 
@@ -24,21 +24,32 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def wall_and_host_ms(step: Step, device: str, rounds: Rounds) -> tuple[float, float]:
-    """Medians over the rounds. The host time ends when the last call returns."""
-    for _ in range(max(rounds.steps // 3, 1)):
-        step()
-    walls, hosts = [], []
+class Times(NamedTuple):
+    """Milliseconds for a step, in each round. The host's end when the last call returns."""
+
+    wall: list[float]
+    host: list[float]
+
+
+def in_alternation(steps: Sequence[Step], device: str, rounds: Rounds) -> list[Times]:
+    """A shared host changes its speed within a run, so the contenders take turns."""
+    times = [Times([], []) for _ in steps]
     for _ in range(rounds.repeats):
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(rounds.steps):
-            step()
-        hosts.append(time.perf_counter() - start)
-        synchronize(device)
-        walls.append(time.perf_counter() - start)
-    to_ms = 1e3 / rounds.steps
-    return statistics.median(walls) * to_ms, statistics.median(hosts) * to_ms
+        for step, own in zip(steps, times):
+            for _ in range(max(rounds.steps // 5, 1)):
+                step()  # brings its objects back into the caches
+            synchronize(device)
+            start = time.perf_counter()
+            for _ in range(rounds.steps):
+                step()
+            own.host.append((time.perf_counter() - start) * 1e3 / rounds.steps)
+            synchronize(device)
+            own.wall.append((time.perf_counter() - start) * 1e3 / rounds.steps)
+    return times
+
+
+def median_ms(step: Step, device: str, rounds: Rounds) -> float:
+    return statistics.median(in_alternation([step], device, rounds)[0].wall)
 
 
 def replay_ms(step: Step, rounds: Rounds) -> float:
@@ -47,7 +58,7 @@ def replay_ms(step: Step, rounds: Rounds) -> float:
         graph.capture_begin()
         step()
         graph.capture_end()
-    return wall_and_host_ms(graph.replay, "cuda", rounds)[0]
+    return median_ms(graph.replay, "cuda", rounds._replace(repeats=3))
 
 
 def launches(step: Step) -> int:
@@ -82,7 +93,7 @@ def bandwidth(device: str, rounds: Rounds) -> float:
     size = min(4 * 2**30, free_bytes(device) // 4) if device == "cuda" else 2**30
     a, b = torch.ones(size // 4, device=device), torch.ones(size // 4, device=device)
     operation, passes = (a.copy_, 2) if device == "cuda" else (a.add_, 3)
-    return passes * a.nbytes / wall_and_host_ms(lambda: operation(b), device, rounds)[0] * 1e3
+    return passes * a.nbytes / median_ms(lambda: operation(b), device, rounds) * 1e3
 
 
 def free_bytes(device: str) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from examples.gpt import GPT
 
 from .ours import optim
-from .timing import Rounds, wall_and_host_ms
+from .timing import Rounds, median_ms
 
 
 class LoRA(nn.Module):
@@ -51,7 +51,7 @@ def _step_ms(model: nn.Module, rows: Tensor, ours: bool, rounds: Rounds) -> floa
         optimizer.step()
         optimizer.zero_grad()
 
-    return wall_and_host_ms(step, device, rounds)[0]
+    return median_ms(step, device, rounds)
 
 
 def measure_training(device: str, rounds: Rounds) -> Iterator[dict[str, Any]]:

@@ -22,7 +22,7 @@ Step = Callable[[], object]
 _SHAPE = (4096, 45)
 _ROUNDS, _STEPS = 31, 3
 
-_DENSE_OPTIMIZERS = ("AdamW", "Adan")
+_DENSE_OPTIMIZERS = ("AdamW", "Adan", "Lion", "SGD")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ROW_FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
     *((dtype, {}) for dtype in _FLOATS),
@@ -55,8 +55,10 @@ def _cases(optim: ModuleType) -> Iterator[tuple[str, Step]]:
     for dtype in _FLOATS:
         yield title("grad_norm", dtype, {}), partial(optim.grad_norm, [_parameter(dtype)])
     for name in _DENSE_OPTIMIZERS:
-        for dtype, options in _DENSE_FORMATS:
-            optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **options)
+        # An earlier release may lack it.
+        for dtype, options in _DENSE_FORMATS if hasattr(optim, name) else ():
+            momentum = {"momentum": 0.9} if name == "SGD" else {}
+            optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **momentum, **options)
             yield title(name, dtype, options), optimizer.step
     for dtype, options in _ROW_FORMATS:
         optimizer = optim.SelectiveAdam([_parameter(dtype)], **options)
@@ -83,10 +85,12 @@ def main() -> None:
     if first.__name__ == second.__name__:
         sys.exit("both paths hold the same build")
 
-    instruction_set = import_module(f"{second.__name__}._ops").ops.cpu_instruction_set()
+    instruction_set = import_module(f"{second.__name__}._native").cpu_instruction_set()
     print(f"| {instruction_set} | Second over first | Quartiles |\n|---|---|---|")
     slower = []
-    for (title, baseline), (_, candidate) in zip(_cases(first), _cases(second)):
+    candidates = dict(_cases(second))
+    for title, baseline in _cases(first):
+        candidate = candidates[title]
         ratios = [_seconds(candidate) / _seconds(baseline) for _ in range(_ROUNDS)]
         low, median, high = statistics.quantiles(ratios)
         print(f"| {title} | {median:.2f} | {low:.2f} to {high:.2f} |", flush=True)

@@ -1,16 +1,20 @@
 #include "memo.h"
 
+#include <mutex>
+
 namespace fused_optim::host {
 namespace {
 
-// Enough for the optimizers of one program. Each takes about a kilobyte for a parameter.
+// Enough for the optimizers of one program. Each takes about 700 bytes for a parameter.
 constexpr size_t kMostMemos = 32;
 
 constexpr uintptr_t kAlignment = 16;
 
+std::mutex pool_mutex;
+
 }  // namespace
 
-// The most recent first. Python's lock guards it.
+// The most recent first.
 std::list<Memo::Known>& Memo::pool() {
   static std::list<Known> memos;
   return memos;
@@ -18,6 +22,7 @@ std::list<Memo::Known>& Memo::pool() {
 
 Memo::Memo(Request& request) : request_(request) {
   const PyObject* first = request.parameters.empty() ? nullptr : request.parameters[0].param.raw();
+  const std::lock_guard lock(pool_mutex);
   const auto own = std::find_if(pool().begin(), pool().end(),
                                 [&](const Known& memo) { return memo.first_param == first; });
   if (own != pool().end()) {
@@ -29,72 +34,80 @@ Memo::Memo(Request& request) : request_(request) {
 
 Memo::~Memo() {
   if (!known().written) return;
+  const std::lock_guard lock(pool_mutex);
   pool().splice(pool().begin(), taken_);
   if (pool().size() > kMostMemos) pool().pop_back();
 }
 
-template <class Sink>
-bool Memo::describe(const Parameter& parameter, const KnownParameter& known_parameter,
-                    size_t first_key, Sink sink) {
-  if (!parameter.grad) return false;
+Memo::Circumstances Memo::circumstances_of(const Parameter& parameter) const {
   const Group& group = parameter.group;
   const Tensor& grad = *parameter.grad;
-  const int64_t facts[] = {
-      request_.rule.index | group.states << 8 | group.averages << 16 |
-          group.is_on(kMasterWeights) << 17 | group.is_on(kRounding) << 18 |
-          int(group.state_dtype()) << 19 | request_.unscales << 22 |
-          request_.allows_narrow_states << 23 | request_.has_counters() << 24 | grad.lazy << 25,
-      int64_t(group.seed), int64_t(request_.noise_id()),
-      grad.dim | int64_t(grad.dtype) << 16 | int64_t(grad.device.type) << 32, grad.device.index,
-      // A gradient that is written takes part in the proof that nothing overlaps.
-      int64_t(request_.unscales ? uintptr_t(grad.data) : uintptr_t(grad.data) % kAlignment)};
-  if (!sink(facts, std::size(facts)) || !sink(grad.sizes, grad.dim) ||
-      !sink(grad.strides, grad.dim)) {
-    return false;
+  uint64_t options = 0;
+  for (const int option : {request_.rule.index, group.states, int(group.state_dtype())}) {
+    options = options << 8 | option;
   }
-
-  const auto describe_tensor = [&](Object object) {
-    if (!is_plain_tensor(object)) return false;
-    TensorObject tensor(std::move(object));
-    Fingerprint print;
-    const bool has_one = tensor.take_fingerprint(print);
-    states_.push_back(std::move(tensor).release());
-    return has_one && sink(print.data(), print.size());
-  };
-  if (!describe_tensor(parameter.param)) return false;
-  for (size_t key = first_key; key < known_parameter.keys_end; ++key) {
-    const int64_t absent = -1;
-    Object state = request_.state(*known().keys[key]);
-    if (!(state ? describe_tensor(std::move(state)) : sink(&absent, 1))) return false;
+  for (const bool option :
+       {group.averages, group.is_on(kMasterWeights), group.is_on(kRounding), request_.unscales,
+        request_.allows_narrow_states, request_.has_counters(), grad.lazy}) {
+    options = options << 1 | option;
   }
-  // Its tensor has just been found to lie where it did.
-  return sink(known_parameter.block_layout, known_parameter.block_layout_size);
+  const uint64_t device = uint64_t(grad.device.type) << 16 | uint16_t(grad.device.index);
+  // A gradient that is written is a part of the proof that nothing overlaps.
+  const uintptr_t address = uintptr_t(grad.data);
+  return {options, group.seed, uint64_t(parameter.position),
+          device << 32 | grad.dtype << 16 | grad.dim,
+          request_.unscales ? address : address % kAlignment};
 }
 
-bool Memo::compare() {
-  Known& memo = known();
-  if (!memo.written || memo.parameters.size() != request_.parameters.size()) return false;
-  for (const Claim& number : request_.claims.overlaps().claims()) {
-    if (memo.written->meet(*number.tensor)) return false;
+// Also collects the tensors.
+bool Memo::finds_the_same_keys() {
+  constexpr size_t kParametersAhead = 4, kKeysAhead = 12;
+  const Known& memo = known();
+  tensors_.reserve(memo.parameters.size() + memo.keys.size());
+  for (size_t index = 0, key = 0, count = memo.parameters.size(); index < count; ++index) {
+    const Parameter& parameter = request_.parameters[index];
+    __builtin_prefetch(memo.parameters[std::min(index + kParametersAhead, count - 1)].entry);
+    request_.visit(parameter);
+    tensors_.push_back(parameter.param);
+    for (; key < memo.parameters[index].keys_end; ++key) {
+      __builtin_prefetch(memo.keys[std::min(key + kKeysAhead, memo.keys.size() - 1)].object);
+      Object state = request_.peek(*memo.keys[key].name);
+      if (bool(state) != (memo.keys[key].object != nullptr)) return false;
+      if (state) tensors_.push_back(std::move(state));
+    }
   }
-  states_.reserve(memo.parameters.size() + memo.keys.size());
-  size_t key = 0, word = 0;
+  return true;
+}
+
+bool Memo::finds_the_same_tensors() const {
+  const uint64_t* next = known().fingerprints.data();
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    prefetch_after(tensors_, index);
+    if (!has_fingerprint(tensors_[index], next)) return false;
+  }
+  return true;
+}
+
+// The other tensors lie where they did, so their memory can be read.
+bool Memo::takes_the_new_gradients() {
+  Known& memo = known();
+  const int64_t* next = memo.numbers.data();
+  const auto are_next = [&](const int64_t* numbers, int64_t count) {
+    bool same = true;
+    for (int64_t i = 0; i < count; ++i) same &= numbers[i] == *next++;
+    return same;
+  };
   for (size_t index = 0; index < memo.parameters.size(); ++index) {
     const Parameter& parameter = request_.parameters[index];
     KnownParameter& earlier = memo.parameters[index];
-    const auto is_the_same = [&](const auto* words, size_t count) {
-      if (count > earlier.words_end - word) return false;
-      word += count;
-      return count == 0 || memcmp(&memo.words[word - count], words, count * sizeof(*words)) == 0;
-    };
-    request_.visit(parameter);
-    if (!describe(parameter, earlier, key, is_the_same) || word != earlier.words_end) return false;
-    key = earlier.keys_end;
+    if (!parameter.grad || !(circumstances_of(parameter) == earlier.circumstances)) return false;
+    const Tensor& grad = *parameter.grad;
+    if (!are_next(grad.sizes, grad.dim) || !are_next(grad.strides, grad.dim)) return false;
+    if (earlier.block_layout && !are_next(earlier.block_layout, grad.dim + 1)) return false;
 
     Job& job = earlier.item.job;
-    if (job.arrays[kGrad] != parameter.grad->data && memo.written->meet(*parameter.grad))
-      return false;
-    job.arrays[kGrad] = parameter.grad->data;
+    if (job.arrays[kGrad] != grad.data && memo.written->meet(grad)) return false;
+    job.arrays[kGrad] = grad.data;
     // A counter is validated by its value, where the host can read that.
     const float count = earlier.item.device.is_cpu() ? *reinterpret_cast<float*>(job.step) : 0;
     if (!(count >= 0 && count < INFINITY)) return false;
@@ -103,31 +116,35 @@ bool Memo::compare() {
 }
 
 bool Memo::still_holds() {
-  if (compare()) return true;
   Known& memo = known();
-  memo.parameters.clear();
-  memo.keys.clear();
-  memo.words.clear();
-  memo.written.reset();
+  // So far only the tensors that hold numbers have been claimed.
+  const std::vector<Claim>& numbers = request_.claims.overlaps().claims();
+  const auto is_written = [&](const Claim& number) { return memo.written->meet(*number.tensor); };
+  if (memo.written && memo.parameters.size() == request_.parameters.size() &&
+      std::none_of(numbers.begin(), numbers.end(), is_written) && finds_the_same_keys() &&
+      finds_the_same_tensors() && takes_the_new_gradients()) {
+    return true;
+  }
+  memo = {memo.first_param, {}, {}, {}, {}, {}};
   return false;
 }
 
 void Memo::add(const Parameter& parameter, const Item& item, const Tensor* block_layout) {
-  if (block_layout && (!block_layout->contiguous || block_layout->misaligned)) return;
   Known& memo = known();
-  const size_t first_key = memo.keys.size();
-  memo.keys.insert(memo.keys.end(), request_.asked_keys().begin(), request_.asked_keys().end());
-  KnownParameter added{
-      item, memo.keys.size(), 0,
-      block_layout ? reinterpret_cast<const int64_t*>(block_layout->data) : nullptr,
-      block_layout ? int(block_layout->numel) : 0};
-  const auto append = [&](const auto* words, size_t count) {
-    memo.words.insert(memo.words.end(), words, words + count);
-    return true;
-  };
-  if (!describe(parameter, added, first_key, append)) return;
-  added.words_end = memo.words.size();
-  memo.parameters.push_back(added);
+  if (block_layout && (!block_layout->contiguous || block_layout->misaligned)) return;
+  if (!append_fingerprint(parameter.param, memo.fingerprints)) return;
+  for (const Name* name : request_.asked_keys()) {
+    const Object state = request_.peek(*name);
+    if (state && !append_fingerprint(state, memo.fingerprints)) return;
+    memo.keys.push_back({name, state ? state.raw() : nullptr});
+  }
+  const Tensor& grad = *parameter.grad;
+  const auto* order = block_layout ? reinterpret_cast<const int64_t*>(block_layout->data) : nullptr;
+  memo.numbers.insert(memo.numbers.end(), grad.sizes, grad.sizes + grad.dim);
+  memo.numbers.insert(memo.numbers.end(), grad.strides, grad.strides + grad.dim);
+  if (order) memo.numbers.insert(memo.numbers.end(), order, order + grad.dim + 1);
+  memo.parameters.push_back(
+      {item, circumstances_of(parameter), memo.keys.size(), request_.entry(), order});
 }
 
 void Memo::complete(WrittenRanges written) {

@@ -34,26 +34,38 @@ class Memo {
   void complete(WrittenRanges written);
 
  private:
+  // All that the validation of a parameter took from its group and its gradient.
+  struct Circumstances {
+    uint64_t options, seed, position, grad_kind, grad_address;
+    bool operator==(const Circumstances&) const = default;
+  };
+
   struct KnownParameter {
     Item item;
-    size_t keys_end, words_end;
-    const int64_t* block_layout;
-    int block_layout_size;
+    Circumstances circumstances;
+    size_t keys_end;
+    const PyObject* entry;        // only ever prefetched
+    const int64_t* block_layout;  // or null
+  };
+
+  struct Key {
+    const Name* name;
+    const PyObject* object;  // only ever prefetched; null if the state must not have the key
   };
 
   struct Known {
     const PyObject* first_param = nullptr;
     std::vector<KnownParameter> parameters;
-    std::vector<const Name*> keys;  // of each parameter's state, whether it had them or must not
-    std::vector<uint64_t> words;
+    std::vector<Key> keys;
+    std::vector<uint64_t> fingerprints;  // of each parameter, and then of its states
+    std::vector<int64_t> numbers;        // each gradient's sizes and strides, and the block layout
     std::optional<WrittenRanges> written;
   };
 
-  // Gives `sink` all that the validation of a parameter depended on, until that returns false.
-  template <class Sink>
-  bool describe(const Parameter& parameter, const KnownParameter& known, size_t first_key,
-                Sink sink);
-  bool compare();
+  Circumstances circumstances_of(const Parameter& parameter) const;
+  bool finds_the_same_keys();
+  bool finds_the_same_tensors() const;
+  bool takes_the_new_gradients();
 
   const Known& known() const { return taken_.front(); }
   Known& known() { return taken_.front(); }
@@ -61,7 +73,7 @@ class Memo {
 
   Request& request_;
   std::list<Known> taken_;
-  std::vector<Object> states_;  // alive while the step runs
+  std::vector<Object> tensors_;  // the parameters and their states, alive while the step runs
 };
 
 }  // namespace fused_optim::host

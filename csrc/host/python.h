@@ -34,7 +34,6 @@ PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 int PyObject_IsTrue(PyObject*);
 PyObject* PyObject_Repr(PyObject*);
 PyObject* PyObject_Str(PyObject*);
-PyObject* PyObject_Type(PyObject*);
 PyObject* PySequence_GetItem(PyObject*, ptrdiff_t);
 ptrdiff_t PySequence_Size(PyObject*);
 PyObject* PyTuple_New(ptrdiff_t);
@@ -61,6 +60,9 @@ struct Name {
 // A reference that keeps its object alive. It is false if there is no object, or if that is None.
 class Object {
  public:
+  // `object.__basicsize__`, which Python gives at the start.
+  static inline size_t header_bytes = 0;
+
   Object() = default;
   Object(const Object& other) : Object(borrowed(other.raw_)) {}
   Object(Object&& other) noexcept : raw_(other.release()) {}
@@ -84,7 +86,9 @@ class Object {
   PyObject* raw() const { return raw_ ? raw_ : &_Py_NoneStruct; }
   PyObject* release() { return std::exchange(raw_, nullptr); }
 
-  PyObject* type() const { return owned(PyObject_Type(raw())).raw_; }
+  // It ends the object's header. PyObject_Type would take a tenth of a small step.
+  PyObject* type() const { return *(reinterpret_cast<PyObject**>(after_header()) - 1); }
+  char* after_header() const { return reinterpret_cast<char*>(raw()) + header_bytes; }
   bool is_a(PyObject* wanted) const { return type() == wanted || PyType_IsSubtype(type(), wanted); }
 
   Object attribute(const Name& name) const { return owned(PyObject_GetAttr(raw(), name.object)); }

@@ -41,7 +41,9 @@ bool Request::gather() {
   const int64_t group_count = groups.size();
   groups_.reserve(group_count);
   GroupReader reader(rule, claims);
-  int64_t position = 0;
+  // For each position. Each pass over them can prefetch what the one before has found.
+  std::vector<Object> params, grads;
+  std::vector<const Group*> group_at;
   for (int64_t number = 0; number < group_count; ++number) {
     const Object dict = groups[number];
     const Label blank{"", option_namer_.raw(), number};
@@ -49,12 +51,28 @@ bool Request::gather() {
     if (!has_counters()) group.read_step(dict, blank, claims);
 
     const Object members = dict.find(name.params);
-    for (int64_t i = 0, count = members.size(); i < count; ++i, ++position) {
-      Object param = is_live() ? members[i] : cell(name.param, position);
-      if (is_live() && !is_plain_tensor(param)) return false;
-      Object grad = is_live() ? param.attribute(name.grad) : cell(name.grad, position);
-      if (grad) add_parameter(position, group, std::move(param), std::move(grad));
+    const int64_t count = members.size();
+    if (is_live() && count > 0 && !is_plain_tensor(members[0])) return false;
+    for (int64_t i = 0; i < count; ++i) {
+      params.push_back(is_live() ? members[i] : cell(name.param, params.size()));
     }
+    group_at.resize(params.size(), &group);
+  }
+
+  grads.reserve(params.size());
+  for (size_t position = 0; position < params.size(); ++position) {
+    prefetch_after(params, position);
+    if (is_live() && !is_plain_tensor(params[position])) return false;
+    grads.push_back(is_live() ? params[position].attribute(name.grad) : cell(name.grad, position));
+    if (entries_ && grads.back() && !take_shards(params[position], grads.back())) return false;
+  }
+
+  parameters.reserve(params.size());
+  for (size_t position = 0; position < params.size(); ++position) {
+    prefetch_after(grads, position);
+    if (!grads[position]) continue;
+    add_parameter(position, *group_at[position], std::move(params[position]),
+                  std::move(grads[position]));
   }
 
   const auto read_control = [&](const Name& key, Given& control) {
@@ -67,6 +85,14 @@ bool Request::gather() {
   norm_ = request_.attribute(name.grad_norm);
   return read_control(name.grad_scale, grad_scale) && read_control(name.found_inf, found_inf) &&
          read_control(name.grad_norm, grad_norm);
+}
+
+// False unless both are plain tensors, or DTensors with plain shards.
+bool Request::take_shards(Object& param, Object& grad) {
+  if (!is_plain_tensor(param)) dtensors_.push_back(param);
+  param = local_tensor(param);
+  grad = local_tensor(grad);
+  return is_plain_tensor(param) && is_plain_tensor(grad);
 }
 
 void Request::add_parameter(int64_t position, const Group& group, Object param, Object grad) {
@@ -118,6 +144,10 @@ Object Request::find_entry(const Object& param) {
 
 Object Request::state(const Name& key) {
   asked_keys_.push_back(&key);
+  return peek(key);
+}
+
+Object Request::peek(const Name& key) const {
   if (is_live()) return entry_.find(key);
   return entries_ ? local_tensor(entry_.find(key)) : cell(key, visited_);
 }
@@ -139,10 +169,11 @@ Object Request::cell(const Name& key, int64_t position) const {
 }
 
 void Request::commit() const {
-  const Object params = Object::owned(PyTuple_New(parameters.size()));
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    PyTuple_SetItem(params.raw(), i, Object(parameters[i].param).release());
-  }
+  const Object params = Object::owned(PyTuple_New(parameters.size() + dtensors_.size()));
+  ptrdiff_t size = 0;
+  const auto append = [&](Object param) { PyTuple_SetItem(params.raw(), size++, param.release()); };
+  for (const Parameter& parameter : parameters) append(parameter.param);
+  for (const Object& dtensor : dtensors_) append(dtensor);
   request_.call(names().commit, params, norm_);
 }
 

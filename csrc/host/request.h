@@ -2,7 +2,7 @@
 //
 // A live request is an optimizer's own groups and state, which are walked here. Otherwise Python
 // has made columns: for each key a list, with an item for each parameter of the groups. In place of
-// the states' columns there may be one of whole entries, which may hold DTensors.
+// the states' columns there may be one of whole entries, and then any tensor may be a DTensor.
 #pragma once
 
 #include "group.h"
@@ -24,7 +24,8 @@ class Request {
 
   bool is_live() const { return !columns_; }
 
-  // Reads the groups and the gradients. False if a live parameter is not a plain tensor.
+  // Reads the groups and the gradients. False if a tensor is of a subclass that Python must
+  // deal with first.
   bool gather();
 
   // Runs the norm, if a group needs one and the caller gave none.
@@ -36,6 +37,9 @@ class Request {
   Object state(const Name& key);
   // The keys that `state` was asked for since the last visit began.
   const std::vector<const Name*>& asked_keys() const { return asked_keys_; }
+  // As `state`, but not listed in `asked_keys`.
+  Object peek(const Name& key) const;
+  const PyObject* entry() const { return entry_.raw(); }
   bool has_counters() const { return has_counters_; }
   // Lets Python check what only it can see. A step that has a valid memo does not ask.
   void check_in_python() const;
@@ -60,12 +64,14 @@ class Request {
 
  private:
   void add_parameter(int64_t position, const Group& group, Object param, Object grad);
+  bool take_shards(Object& param, Object& grad);
   Object find_entry(const Object& param);
   Object cell(const Name& key, int64_t position) const;
 
   const Object request_, columns_, state_, entries_, tensor_namer_, option_namer_;
   const bool has_counters_;
   std::vector<Group> groups_;
+  std::vector<Object> dtensors_;
   Object norm_;
   int64_t visited_ = 0;
   Object entry_;

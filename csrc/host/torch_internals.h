@@ -4,8 +4,8 @@
 
 #include <torch/csrc/stable/c/shim.h>
 
-#include <array>
 #include <memory>
+#include <vector>
 
 #include "python.h"
 
@@ -30,9 +30,15 @@ Object local_tensor(const Object& tensor);
 // A 0-d tensor on the device of `like`, or on the CPU if that is None.
 Object new_scalar(const Object& like, bool is_double);
 
-// Numbers that change whenever a tensor's memory, shape, strides, dtype, device or kind does. They
-// are quicker to read than those facts are, and mean nothing by themselves.
-using Fingerprint = std::array<uint64_t, 20>;
+// A fingerprint is a few numbers that change whenever a tensor's memory, shape, strides, dtype,
+// device or kind does. They are quicker to read than those facts, and mean nothing by themselves.
+// Only a plain tensor with storage and up to five dimensions has one.
+bool append_fingerprint(const Object& tensor, std::vector<uint64_t>& words);
+// Compares with the fingerprint at `next`, and moves past it.
+bool has_fingerprint(const Object& tensor, const uint64_t*& next);
+
+// Starts to load the metadata of the tensors after `index`. Objects that are no tensors do no harm.
+void prefetch_after(const std::vector<Object>& tensors, size_t index);
 
 // A Python tensor, and a handle through which torch's stable ABI describes it.
 class TensorObject {
@@ -40,14 +46,11 @@ class TensorObject {
   explicit TensorObject(Object tensor);
 
   const Object& object() const { return object_; }
-  Object release() && { return std::move(object_); }
   AtenTensorHandle handle() const { return handle_; }
 
   // Whether its memory does not hold its values: torch negates, conjugates and zeroes lazily.
   bool is_lazy(bool is_complex, bool has_data) const;
   bool is_inference() const;
-  // False for a tensor that has none: one without storage, or with many dimensions.
-  bool take_fingerprint(Fingerprint& print) const;
 
  private:
   Object object_;

@@ -21,7 +21,6 @@ from ._state.layout import Layout
 from ._torch_internals import local
 from ._types import Closure, Number
 
-
 # help() is all that a user of `get_kernel` has at hand, so every class lists these after its own.
 _SHARED_ARGUMENTS = """
 maximize: ascend instead of descending.
@@ -88,7 +87,7 @@ class DenseOptimizer(FusedOptimizer):
         """`model.state_dict()`, with the exact float32 value of each master weight.
 
         Args:
-            model: the module that holds the parameters. Its buffers and frozen ones stay as they are.
+            model: the module with the parameters. Its buffers and frozen ones stay as they are.
         """
         self._refuse_while_blocked()
         masters = self._trained(lambda layout, param: layout.has_residual(param))
@@ -115,7 +114,7 @@ class DenseOptimizer(FusedOptimizer):
         """`model.state_dict()`, with a float32 copy of each average that `ema_decay` keeps.
 
         Args:
-            model: the module that holds the parameters. Its buffers and frozen ones stay as they are.
+            model: the module with the parameters. Its buffers and frozen ones stay as they are.
         """
         averaged = self._averaged()
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,10 +45,9 @@ def sharded_dims(spec: Any) -> list[int]:
 
 def shards_by_dim(tensor: Tensor) -> dict[int, int]:
     """Into how many shards each sharded dimension of the tensor is cut."""
-    spec, counts = spec_of(tensor), dict[int, int]()
-    for d in sharded_dims(spec):
-        dim = spec.placements[d].dim
-        counts[dim] = counts.get(dim, 1) * spec.mesh.size(d)
+    counts: dict[int, int] = {}
+    for cut in cuts_of(tensor):
+        counts[cut.dim] = counts.get(cut.dim, 1) * cut.shards
     return counts
 
 
@@ -88,12 +88,28 @@ def expect_placed_alike(
         raise _refuse_placement(name(key, index), tensors[index], params[index])
 
 
+# The meshes and placements of the last parameters and gradients that agreed. They are usually the
+# next step's very objects. They are immutable and compared by value, so this cannot go stale.
+_last_agreeing: list[list[Any]] = []
+
+
 def align_grads(params: Sequence[Tensor], grads: Sequence[Any], name: Namer) -> list[Any]:
     """The gradients, redistributed where they are not placed like their parameters."""
-    specs, aligned = specs_of(params), list(grads)
+    specs, grad_specs, aligned = specs_of(params), specs_of(grads), list(grads)
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and all(map(is_, specs, grad_specs)):  # as under FSDP2
+        return aligned
+    both = specs + grad_specs
+    found = [[spec and spec.mesh for spec in both], [spec and spec.placements for spec in both]]
+    # A gradient without a spec is a plain tensor or None, and only the second always agrees.
+    found.append([grad is None for grad in grads])
+    if is_eager and found == _last_agreeing:
+        return aligned
     misplaced = _misplaced(grads, specs)
     if misplaced:
         refuse_partial(params, name)
+    elif is_eager:
+        _last_agreeing[:] = found
     for index in misplaced:
         given, wanted = spec_of(grads[index]), specs[index]
         if given is None or wanted is None or given.mesh != wanted.mesh:
@@ -142,16 +158,7 @@ def local_masks(params: Sequence[Any], mask: Tensor | None, name: Namer) -> list
 
 
 def _local_mask(param: Tensor, mask: Tensor) -> Tensor:
-    if placed_alike(mask, param):
-        return local(mask)
-    spec, rows = spec_of(param), whole(mask)
-    coordinate = spec and spec.mesh.get_coordinate()
-    if spec and not coordinate:
-        return rows[:0]
-    for d in sharded_dims(spec):
-        share = -(-len(rows) // spec.mesh.size(d))
-        rows = rows[coordinate[d] * share : (coordinate[d] + 1) * share]
-    return rows
+    return local(mask) if placed_alike(mask, param) else local(own_part(whole(mask), param))
 
 
 def like(param: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
@@ -164,9 +171,37 @@ def like(param: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Te
     return wrap_shard(shard, spec, shape, torch.empty(shape, device="meta").stride())
 
 
+class Cut(NamedTuple):
+    """How one dimension of a mesh shards a tensor."""
+
+    dim: int
+    shards: int
+    split_factor: int  # above 1 if FSDP2 cuts what tensor parallelism has cut before
+
+
+def cuts_of(param: Tensor) -> list[Cut]:
+    spec = spec_of(param)
+    placements = [(spec.placements[d], spec.mesh.size(d)) for d in sharded_dims(spec)]
+    return [Cut(p.dim, shards, getattr(p, "split_factor", 1)) for p, shards in placements]
+
+
+def shard_at(tensor: Tensor, cuts: Sequence[Cut], coordinate: Sequence[int]) -> Tensor:
+    """A view of the part of a whole tensor that the rank at `coordinate` holds."""
+    for cut, index in sorted(zip(cuts, coordinate), key=lambda pair: pair[0].split_factor):
+        length = tensor.shape[cut.dim]
+        share = -(-length // cut.shards)
+        start = min(index * share, length)
+        tensor = tensor.narrow(cut.dim, start, min(share, length - start))
+    return tensor
+
+
 def own_part(value: Tensor, param: Tensor) -> Tensor:
     """If `param` is a DTensor and `value` a whole tensor that all ranks have, this rank's part."""
     spec = spec_of(param)
     if spec is None or spec_of(value) is not None:
         return value
-    return _api().distribute_tensor(value.detach(), spec.mesh, spec.placements, src_data_rank=None)
+    coordinate = spec.mesh.get_coordinate()
+    if not coordinate:  # this rank is not in the mesh
+        return like(param, value.detach().flatten()[:0], value.shape)
+    own = [coordinate[d] for d in sharded_dims(spec)]
+    return like(param, shard_at(value.detach(), cuts_of(param), own), value.shape)

@@ -10,14 +10,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from . import _dtensor
+from . import _dtensor, _native
 from ._options import check_group, needs_norm, plain, state_dtype_of
 from ._rules import RULES, STEP, Rule
 from ._state import loading, saved_groups, saving
 from ._state.fitting import Fitter, has_own_state, is_capturing
 from ._state.layout import Layout
-from ._step.live import LiveRequest, parameter_name, step_live
-from ._torch_internals import TorchOptimizer, add_param_group, is_managed_by_fsdp1
+from ._step.live import LiveRequest, parameter_name, step_gathered
+from ._torch_internals import TorchOptimizer, add_param_group, is_managed_by_fsdp1, is_watched
 from ._types import Closure, Entry, Group, Number, Params
 
 # A loaded state may use the checkpoint's memory, but not that of another optimizer.
@@ -137,11 +137,11 @@ class FusedOptimizer(TorchOptimizer):
         record = self._record
         if torch.compiler.is_compiling():
             self._fit_states_while_compiling()
-        elif not record["has_stepped"]:
-            self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
-            record["has_stepped"] = True
-        if not torch.compiler.is_compiling() and is_capturing():
-            record["was_captured"] = True
+        else:
+            if not record["has_stepped"]:
+                self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
+                record["has_stepped"] = True
+            record["was_captured"] |= is_capturing()
         if grad_norm is not None:
             grad_norm = _dtensor.whole(plain(grad_norm))
             if isinstance(grad_norm, (int, float)):
@@ -157,7 +157,8 @@ class FusedOptimizer(TorchOptimizer):
             grad_norm=grad_norm,
         )
         request.record = record
-        step_live(request, self._fitter)
+        if is_watched() or not _native.step(request):
+            step_gathered(request, self._fitter)
 
     def _refuse_what_fsdp1_breaks(self, measures: bool) -> None:
         for group in self.param_groups:

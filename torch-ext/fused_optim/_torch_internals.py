@@ -21,7 +21,6 @@ _VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13")
 class TensorLayout(NamedTuple):
     """What the library needs to find a tensor's handle and dispatch keys, and to check both."""
 
-    header_bytes: int
     sample: Tensor
     sample_impl: int
     sample_storage: int
@@ -31,6 +30,7 @@ class TensorLayout(NamedTuple):
 
 
 class TorchFacts(NamedTuple):
+    header_bytes: int
     tensor_type: type
     parameter_type: type
     new_scalar: Any
@@ -51,7 +51,6 @@ def torch_facts() -> TorchFacts:
     if ".".join(torch.__version__.split(".")[:2]) in _VERSIONS_WITH_KNOWN_LAYOUT:
         sample = torch.empty(3, 7, device="cpu")
         layout = TensorLayout(
-            object.__basicsize__,
             sample,
             sample._cdata,
             sample.untyped_storage()._cdata,
@@ -59,7 +58,7 @@ def torch_facts() -> TorchFacts:
             _key_bits("Negative", "Conjugate", "ZeroTensor"),
             _key_bits("ADInplaceOrView"),
         )
-    return TorchFacts(Tensor, torch.nn.Parameter, _new_scalar, layout)
+    return TorchFacts(object.__basicsize__, Tensor, torch.nn.Parameter, _new_scalar, layout)
 
 
 def is_watched() -> bool:
@@ -94,8 +93,11 @@ def spec_of(tensor: object) -> Any:
     return getattr(tensor, "_spec", None)
 
 
-def specs_of(tensors: Sequence[object]) -> list[Any]:
-    return [getattr(tensor, "_spec", None) for tensor in tensors]
+def specs_of(tensors: Sequence[Any]) -> list[Any]:
+    try:
+        return [tensor._spec for tensor in tensors]
+    except AttributeError:
+        return list(map(spec_of, tensors))
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _dtensor
 from .._rules import AVERAGE, BLOCK_LAYOUT, BLOCK_SIZE, RESIDUAL, STEP, Rule, State
-from .._torch_internals import local
+from .._torch_internals import local, spec_of
 from .._types import Entry
 from . import blocks, format_1, master, saved_scales
 from .layout import Layout, new_counter, new_row_steps, widened
@@ -70,6 +70,20 @@ def _check_scales(entry: Entry, state: State, param: Tensor, order: list[int]) -
     _expect_no_negatives(state.scales, scales)
 
 
+def _own_part(key: str, value: Any, param: Tensor, rule: Rule, order: list[int]) -> Any:
+    """A sharded parameter takes its part of a whole state."""
+    if not isinstance(value, Tensor) or spec_of(value) is not None:
+        return value
+    if any(key == state.scales for state in rule.moments) and value.dim() > 1:
+        return saved_scales.own_part(value, param, order)
+    is_whole = key in rule.sharded_keys and value.shape[: param.dim()] == param.shape[: value.dim()]
+    return (
+        _dtensor.own_part(value, param)
+        if is_whole and value.dim() >= min(param.dim(), 1)
+        else value
+    )
+
+
 def step_in(entry: Entry) -> float:
     value = entry[STEP]
     is_number = isinstance(value, (int, float)) or (
@@ -91,6 +105,8 @@ def checked(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     step_in(entry)
 
     order = blocks.order_in(entry[BLOCK_LAYOUT], param) if packed else []
+    if spec_of(param) is not None:
+        entry = {key: _own_part(key, value, param, rule, order) for key, value in entry.items()}
     for state in moments_in(entry, rule):
         if packed:
             _expect_like(entry, state.codes, param, param.shape, torch.int8)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 
 import torch
 from torch import Tensor
 
 from .. import _dtensor
-from .._rules import BLOCK_LAYOUT, RESIDUAL, Rule
+from .._rules import BLOCK_LAYOUT, BLOCK_SIZE, RESIDUAL, Rule
 from .._torch_internals import local, spec_of
 from .._types import Entry
 from . import blocks, master
@@ -23,29 +24,44 @@ def is_format_1(entry: Entry) -> bool:
     return isinstance(entry.get(BLOCK_LAYOUT), str) or _has_int16_residual(entry)
 
 
-def _sharding_text(param: Tensor) -> str:
-    spec = spec_of(param)
-    parts = [(spec.placements[d], spec.mesh.size(d)) for d in _dtensor.sharded_dims(spec)]
-    return ",".join(f"{p.dim}:{count}:{getattr(p, 'split_factor', 1)}" for p, count in parts)
+def _scale_of_each_element(
+    scales: Tensor, shape: torch.Size, order: list[int], cuts: list[_dtensor.Cut]
+) -> Tensor:
+    """From whole scales, in which every shard has as many as the largest."""
+    result = torch.empty(shape, dtype=scales.dtype, device="cpu")
+    coordinates = list(itertools.product(*(range(cut.shards) for cut in cuts)))
+    for coordinate, own in zip(coordinates, scales.cpu().chunk(len(coordinates))):
+        shard = _dtensor.shard_at(result, cuts, coordinate).permute(order)
+        if len(own) < blocks.block_count(shard.numel()) or len(scales) % len(coordinates):
+            raise ValueError(f"expected a scale for each block, got {len(scales)}")
+        shard.copy_(own.repeat_interleave(BLOCK_SIZE)[: shard.numel()].view(shard.shape))
+    return torch.atleast_1d(result).unsqueeze(-1)
 
 
 def _upgrade_blocks(entry: Entry, param: Tensor, rule: Rule) -> None:
-    match = re.fullmatch(r"order=([\d,]*);shards=(.*)", entry[BLOCK_LAYOUT])
+    match = re.fullmatch(r"order=([\d,]*);shards=((?:\d+:\d+:\d+,?)*)", entry[BLOCK_LAYOUT])
     if not match:
         raise ValueError(f"{BLOCK_LAYOUT}: expected a layout, got {entry[BLOCK_LAYOUT]!r}")
-    if match[2] != _sharding_text(param):
-        raise ValueError(
-            "8-bit states of format 1 load only on the sharding that saved them: expected "
-            f"shards={_sharding_text(param)!r}, got shards={match[2]!r}"
-        )
-    elements = local(param).numel()
-    entry[BLOCK_LAYOUT] = blocks.new_layout([int(d) for d in match[1].split(",") if d], elements)
+    cuts = [_dtensor.Cut(*map(int, cut.split(":"))) for cut in match[2].split(",") if cut]
+    entry[BLOCK_LAYOUT] = blocks.new_layout(
+        [int(d) for d in match[1].split(",") if d], param.numel()
+    )
+    order = blocks.order_in(entry[BLOCK_LAYOUT], param)
     for state in rule.moments:
         if state.key in entry:
             entry[state.codes] = entry.pop(state.key)
-        # Every shard had as many scales as the largest.
-        if spec_of(entry.get(state.scales)) is not None:
-            entry[state.scales] = local(entry[state.scales])[: blocks.block_count(elements)]
+        scales = entry.get(state.scales)
+        if not isinstance(scales, Tensor) or scales.dim() != 1:
+            continue
+        if spec_of(scales) is None and (cuts or spec_of(param) is not None):
+            entry[state.scales] = _scale_of_each_element(scales, param.shape, order, cuts)
+        elif cuts != _dtensor.cuts_of(param):
+            raise ValueError(
+                "sharded 8-bit states of format 1 load only on the sharding that saved them: "
+                f"expected {_dtensor.cuts_of(param)}, got {cuts}"
+            )
+        elif spec_of(scales) is not None:
+            entry[state.scales] = local(scales)[: blocks.block_count(local(param).numel())]
 
 
 def upgrade(entry: Entry, param: Tensor, rule: Rule) -> Entry:

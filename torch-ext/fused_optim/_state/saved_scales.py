@@ -129,3 +129,13 @@ def for_each_element(saved: Tensor, param: Tensor, order: list[int]) -> Tensor:
     if runs.has_offsets:
         place, rows = place + rows[:, :1].long(), rows[:, 1:]
     return rows.gather(1, place // BLOCK_SIZE).flatten()
+
+
+def own_part(saved: Tensor, param: Tensor, order: list[int]) -> Tensor:
+    """This rank's part of the whole scales of a DTensor, however that is sharded."""
+    whole = torch.empty(param.shape, device="meta")
+    runs = runs_of(saved, whole, order)
+    if runs.length > 1 and not _are_whole(runs, param, order):
+        scales = for_each_element(saved, whole, order).view([param.shape[d] for d in order])
+        saved = scales.permute(blocks.inverse(order)).unsqueeze(-1)
+    return _dtensor.own_part(saved, param)

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import torch
+from torch.autograd.graph import increment_version
+
 from .. import _dtensor, _native
 from .._rules import RULES, STEP
 from .._torch_internals import is_watched, local_tensors
@@ -44,7 +47,10 @@ def _localize(request: Request, columns: Columns) -> Columns:
     """The gradients are already placed like their parameters."""
     if "entry" not in columns:
         check_placements(request, columns)
-    shards = {key: own if key == "entry" else local_tensors(own) for key, own in columns.items()}
+    # With entries, the library takes the shards itself.
+    shards = {
+        key: own if "entry" in columns else local_tensors(own) for key, own in columns.items()
+    }
     if any(map(_may_be_noisy, request.groups)):
         shards["noise_id"] = _dtensor.noise_ids(columns["param"])
     if RULES[request.rule].by_rows:
@@ -61,8 +67,10 @@ def step_columns(request: Request, columns: Columns, is_sharded: bool) -> None:
     request.found_inf = _dtensor.whole(request.found_inf)
     if not is_watched():
         request.columns = _localize(request, columns) if is_sharded else columns
-        if not _has_subclasses(request.columns):
-            _native.step(request)
+        # With entries, the library looks for subclasses too, and then declines.
+        if ("entry" in columns or not _has_subclasses(request.columns)) and _native.step(request):
             return
     columns = with_state_columns(request.rule, columns)
     dispatch.step(request, _localize(request, columns) if is_sharded else columns)
+    if is_sharded and not torch.compiler.is_compiling():
+        increment_version([param for param in columns["param"] if param is not None])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .. import _dtensor, _native
+from .. import _dtensor
 from .._options import needs_norm
 from .._state.fitting import Fitter
 from .._torch_internals import grads_of, is_watched
@@ -53,8 +53,6 @@ class LiveRequest(Request):
 
     def commit(self, params: Sequence[Tensor], norm: Number | None) -> None:
         increment_version(params)
-        if self.sharded:
-            increment_version([param for param in self.sharded["param"] if param is not None])
         if norm is not None:
             self.record["grad_norm"] = norm
         if not self.new_entries:
@@ -84,7 +82,8 @@ def _columns(params: list[Any], grads: list[Any], entries: list[Entry]) -> Colum
     return {"param": params, "grad": grads, "entry": entries}
 
 
-def _step_gathered(request: LiveRequest, fitter: Fitter) -> None:
+def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
+    """For what the library does not step by itself: new state, DTensors, and watched steps."""
     params = list(chain.from_iterable([group["params"] for group in request.groups]))
     grads = grads_of(params)
     is_sharded = has_dtensors(request, params)
@@ -116,9 +115,3 @@ def _step_gathered(request: LiveRequest, fitter: Fitter) -> None:
         raise refusal
     del refusal
     step_with({**request.state, **request.new_entries})
-
-
-def step_live(request: LiveRequest, fitter: Fitter) -> None:
-    """The library steps plain tensors by itself, if they are ready. Python gathers the rest."""
-    if is_watched() or not _native.step(request):
-        _step_gathered(request, fitter)
