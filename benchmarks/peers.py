@@ -26,15 +26,19 @@ class Contender(NamedTuple):
     capturable: bool = False
 
 
-def timm_adan() -> Any:
-    """timm's class, without timm's __init__, which needs torchvision."""
+def timm_module(name: str) -> Any:
+    """A module of timm.optim, without timm's __init__, which needs torchvision."""
     if "timm_optim" not in sys.modules:
         found = importlib.util.find_spec("timm")
         if not (found and found.origin):
             raise ModuleNotFoundError("No module named 'timm'")
         package = sys.modules["timm_optim"] = types.ModuleType("timm_optim")
         package.__path__ = [str(Path(found.origin).parent / "optim")]
-    return importlib.import_module("timm_optim.adan").Adan
+    return importlib.import_module(f"timm_optim.{name}")
+
+
+def timm_adan() -> Any:
+    return timm_module("adan").Adan
 
 
 def reference_for(case: Case, params: list[Tensor]) -> Any:

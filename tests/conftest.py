@@ -32,6 +32,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
     max_examples=int(os.environ.get("FUSED_OPTIM_EXAMPLES", 300)),
 )

@@ -1,8 +1,16 @@
-"""The package's public names and signatures, as text."""
+"""The package's public names and signatures. `python tests/interface.py` prints them."""
 
 import inspect
 
 import torch
+
+
+def _signature(value):
+    if not callable(value):
+        return ""
+    empty = inspect.Parameter.empty
+    parameters = [p.replace(annotation=empty) for p in inspect.signature(value).parameters.values()]
+    return str(inspect.Signature(parameters))
 
 
 def describe(module, prefix=""):
@@ -12,12 +20,28 @@ def describe(module, prefix=""):
         if inspect.ismodule(value):
             lines.append(describe(value, f"{name}."))
             continue
-        lines.append(f"{prefix}{name}{inspect.signature(value)}\n")
+        lines.append(f"{prefix}{name}{_signature(value)}\n")
         for member in dir(value) if inspect.isclass(value) else ():
             own = getattr(value, member)
-            if not member.startswith("_") and own is not getattr(
-                torch.optim.Optimizer, member, None
-            ):
-                signature = inspect.signature(own) if callable(own) else ""
-                lines.append(f"{prefix}{name}.{member}{signature}\n")
+            is_torchs = own is getattr(torch.optim.Optimizer, member, None)
+            if not member.startswith("_") and not is_torchs:
+                lines.append(f"{prefix}{name}.{member}{_signature(own)}\n")
     return "".join(lines)
+
+
+def parse(text):
+    """For each name its parameters, or None if it is a property."""
+    found = {}
+    for line in text.splitlines():
+        name, bracket, rest = line.partition("(")
+        names = {}
+        exec(f"def function({rest or ')'}: pass", names)
+        parameters = inspect.signature(names["function"]).parameters.values()
+        found[name] = [(p.name, p.kind, p.default) for p in parameters] if bracket else None
+    return found
+
+
+if __name__ == "__main__":
+    from support import optim
+
+    print(describe(optim), end="")

@@ -49,6 +49,20 @@ def adan(p, g, states, t, *, lr, betas, eps, weight_decay, no_prox=False):
     return [p, m, n, diff, -g]
 
 
+def lion(p, g, states, t, *, lr, betas, weight_decay):
+    (m,) = states
+    direction = (betas[0] * m + (1 - betas[0]) * g).sign()
+    return [p * (1 - lr * weight_decay) - lr * direction, betas[1] * m + (1 - betas[1]) * g]
+
+
+def sgd(p, g, states, t, *, lr, momentum, dampening, weight_decay, nesterov):
+    g = g + weight_decay * p
+    if not momentum:
+        return [p - lr * g]
+    buffer = g if t == 1 else momentum * states[0] + (1 - dampening) * g
+    return [p - lr * (g + momentum * buffer if nesterov else buffer), buffer]
+
+
 def assert_rounded_once(actual, exact, stochastic=False, terms=0.0):
     """Within the rounding of one store, and float32's error in the arithmetic before it.
 
@@ -67,11 +81,21 @@ def assert_rounded_once(actual, exact, stochastic=False, terms=0.0):
 
 
 def decode_int8(entry, key):
-    """An 8-bit state by the description in docs/checkpoints.md, for contiguous parameters."""
+    """An 8-bit moment in a checkpoint's entry, by the description in docs/checkpoints.md."""
+    order = entry["block_layout"].tolist()[:-1]
 
     def codes_and_scales(name):
-        codes = entry[name].cpu().flatten()
-        return codes, entry[f"{name}_scale"].cpu().repeat_interleave(128)[: len(codes)]
+        codes, scales = entry[f"{name}_codes"].cpu(), entry[f"{name}_scale"].cpu()
+        if scales.numel() == codes.numel():
+            return codes, scales.view(codes.shape)
+        runs = scales.view(-1, scales.shape[-1])
+        length = codes.numel() // len(runs)
+        place = torch.arange(length).expand(len(runs), -1)
+        if length % 128 and 128 % length:
+            place, runs = place + runs[:, :1].long(), runs[:, 1:]
+        spread = torch.empty_permuted(codes.shape, order)
+        spread.permute(order).view(-1).copy_(runs.gather(1, place // 128).flatten())
+        return codes, spread
 
     def grid_points(name):
         codes, scales = codes_and_scales(name)
@@ -82,8 +106,15 @@ def decode_int8(entry, key):
         codes, points = grid_points(key)
         values = points.int().view(torch.float32).double()
         values[codes == 0], values[codes == 255] = 0, torch.inf
-    else:
-        codes, scales = codes_and_scales(key)
-        exponent = (grid_points("exp_avg_sq")[1] >> 24 & 127) - 63
-        values = codes * scales.double() * 2.0 ** exponent.double()
-    return values.view(entry[key].shape)
+        return values
+    codes, scales = codes_and_scales(key)
+    if "exp_avg_sq_codes" not in entry:
+        return torch.where(codes == -128, torch.nan, codes * codes.double().abs() * scales)
+    exponent = (grid_points("exp_avg_sq")[1] >> 24 & 127) - 63
+    return codes * scales.double() * 2.0 ** exponent.double()
+
+
+def moments(optimizer, key):
+    """A moment of every parameter, in whatever format it is."""
+    entries = optimizer.state_dict()["state"].values()
+    return [decode_int8(e, key) if "block_layout" in e else wide(e[key]) for e in entries]

@@ -2,10 +2,8 @@
 
 import copy
 import importlib
-import importlib.util
 import io
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,11 +14,18 @@ from kernels import get_kernel
 ROOT = Path(__file__).parent.parent
 
 optim = get_kernel("org/fused-optim", version=1)
-ops = importlib.import_module(f"{optim.__name__}._ops").ops
+
+
+def private_module(name):
+    return importlib.import_module(f"{optim.__name__}.{name}")
+
 
 REFUSED = (ValueError, TypeError, RuntimeError)
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 SHAPES = [(), (0,), (1,), (7,), (33, 5), (1024,), (5123,), (3, 11000)]
+# Every class can step these.
+ROWS = [(7,), (33, 5), (700, 3)]
+BF16 = torch.bfloat16
 
 PRECISIONS = {
     "stochastic": {"rounding": "stochastic"},
@@ -107,6 +112,13 @@ def assert_close(actual, expected, tolerance=1e-5):
     )
 
 
+def relative_error(actual, exact):
+    actual, exact = (
+        torch.cat([t.detach().cpu().double().flatten() for t in own]) for own in (actual, exact)
+    )
+    return ((actual - exact).norm() / exact.norm()).item()
+
+
 def snapshot(optimizer):
     """Copies of all weights and states."""
     params = params_of(optimizer)
@@ -114,11 +126,20 @@ def snapshot(optimizer):
     return [p.detach().clone() for p in params], states
 
 
+def exact_weights(optimizer):
+    exact = getattr(optimizer, "master_weight", lambda param: param.detach().float())
+    return [exact(param) for param in params_of(optimizer)]
+
+
 def through_a_file(value):
     buffer = io.BytesIO()
     torch.save(value, buffer)
     buffer.seek(0)
     return torch.load(buffer, map_location="cpu", weights_only=True)
+
+
+def profiled(**options):
+    return torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **options)
 
 
 def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):
@@ -151,12 +172,3 @@ def torchrun(ranks, module, *arguments, **options):
         OMP_NUM_THREADS="1",
         **options,
     )
-
-
-def copy_project(folder):
-    """What a checkout needs to build, publish and install."""
-    for name in ("csrc", "tools", "torch-ext"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("build.toml", "pyproject.toml", "CARD.md", "README.md", "LICENSE"):
-        shutil.copy2(ROOT / name, folder)
-    return folder

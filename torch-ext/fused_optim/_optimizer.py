@@ -13,9 +13,10 @@ from torch import Tensor
 from . import _dtensor, _native
 from ._options import check_group, needs_norm, plain, state_dtype_of
 from ._rules import RULES, STEP, Rule
-from ._state import loading, saved_groups, saving
+from ._state import loading, saved_groups, saving, template
 from ._state.fitting import Fitter, has_own_state, is_capturing
 from ._state.layout import Layout
+from ._step.functional import refuse_negative
 from ._step.live import LiveRequest, parameter_name, step_gathered
 from ._torch_internals import TorchOptimizer, add_param_group, is_managed_by_fsdp1, is_watched
 from ._types import Closure, Entry, Group, Number, Params
@@ -69,13 +70,18 @@ class FusedOptimizer(TorchOptimizer):
             "built_with": [],  # for each group
             "refusal": None,  # why no step may be taken now
             "has_stepped": False,
+            "template": None,  # while the state is one that a distributed checkpoint may fill
             "was_captured": False,
         }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_built_with": self._record["built_with"]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_record" not in vars(self):
             self._start_record()
+            self._record["built_with"] = list(vars(self).pop("_built_with", ()))
             self._attach()
 
     @property
@@ -138,12 +144,16 @@ class FusedOptimizer(TorchOptimizer):
         if torch.compiler.is_compiling():
             self._fit_states_while_compiling()
         else:
+            record["template"] = None
             if not record["has_stepped"]:
                 self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
+                if not self.state and template.is_made_by(self.param_groups):
+                    record["template"] = template.Template(self._rule)
                 record["has_stepped"] = True
             record["was_captured"] |= is_capturing()
         if grad_norm is not None:
             grad_norm = _dtensor.whole(plain(grad_norm))
+            refuse_negative("grad_norm", grad_norm)
             if isinstance(grad_norm, (int, float)):
                 grad_norm = torch.tensor(grad_norm, dtype=torch.float64, device="cpu")
         request = LiveRequest(
@@ -179,7 +189,10 @@ class FusedOptimizer(TorchOptimizer):
         """The state and the groups, as tensors and plain values that any tool can store."""
         # A checkpoint's groups must describe its tensors, so changed options take effect now.
         self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
-        return super().state_dict()
+        checkpoint = super().state_dict()
+        if self._record["template"]:
+            self._record["template"].hand_out(checkpoint["state"])
+        return checkpoint
 
     def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
         return saving.save(packed, self._rule, self.param_groups, self._record["built_with"])
@@ -191,6 +204,8 @@ class FusedOptimizer(TorchOptimizer):
         Args:
             state_dict: from `state_dict()` of this class, or of its counterpart in torch or timm.
         """
+        if self._record["refusal"] != _HALF_LOADED:
+            self._refuse_while_blocked()
         pre_hooks, post_hooks = self._load_hooks()
         state_dict = state_dict.copy()
         for hook in pre_hooks:
@@ -203,8 +218,7 @@ class FusedOptimizer(TorchOptimizer):
         self.__setstate__(
             {"state": defaultdict(dict, {**state, **unowned}), "param_groups": groups}
         )
-        if self._record["refusal"] == _HALF_LOADED:
-            self._record["refusal"] = None
+        self._record.update(refusal=None, template=None)
         for hook in post_hooks:
             hook(self)
 
@@ -222,6 +236,8 @@ class FusedOptimizer(TorchOptimizer):
                 f"expected {len(self.param_groups)}, got {len(state_dict['param_groups'])}"
             )
         groups, readings, state = [], list[loading.Reading](), dict(state_dict["state"])
+        if self._record["template"]:
+            state = self._record["template"].without_unfilled(state)
         for number, (raw, current) in enumerate(zip(state_dict["param_groups"], self.param_groups)):
             entry, live = None, None
             try:

@@ -79,6 +79,11 @@ def has_kernel(op_name: str, dispatch_key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op_name, dispatch_key)
 
 
+def version_of(tensor: Tensor) -> int:
+    """Nothing public tells whether a tensor has been written to."""
+    return tensor._version
+
+
 def grads_of(params: Sequence[Tensor]) -> list[Any]:
     if torch.compiler.is_compiling():
         return [param.grad for param in params]

@@ -49,11 +49,14 @@ def _refuse_losses(
 
     def refuse(what: str, option: str) -> LostInTemplate:
         return LostInTemplate(
-            f"expected {what}, as its group says; load it into an optimizer built with {option}"
+            f"expected {what}; load it into an optimizer built with {option}"
         )
 
-    if was.is_packed and found and not is_packed(entry) and not now.is_packed:
+    is_ours = saved_groups.VERSION_KEY in saved
+    if was.is_packed and (found or was.moments) and not is_packed(entry) and not now.is_packed:
         raise refuse("8-bit states with their scales", "state_dtype=torch.int8")
+    if is_ours and now.is_packed and was.moments and not found:
+        raise refuse("states in the form that was saved", "the state_dtype that saved it")
     if was.has_residual(param) and RESIDUAL not in entry and not now.master_weights:
         raise refuse("a residual", "master_weights=True")
     if not is_binding:
@@ -62,7 +65,7 @@ def _refuse_losses(
     is_narrow = not is_packed(entry) and any(is_16_bit(entry[s.key].dtype) for s in found)
     if was_wide and is_narrow and now.state_dtype is None:
         raise refuse("float32 states", "state_dtype=torch.float32")
-    if saved_groups.VERSION_KEY not in saved:
+    if not is_ours:
         return
     for state in rule.states:
         is_lost = state.key not in entry and state.codes not in entry

@@ -29,14 +29,14 @@ def expect_list(name: str, items: Any) -> None:
         expect_tensors(name, items)
 
 
-def refuse_negative_lr(lr: Any) -> None:
-    """A function has no constructor that could. A tensor on a GPU is not read."""
-    is_readable = isinstance(lr, Tensor) and lr.is_cpu and not torch.compiler.is_compiling()
-    is_number = isinstance(lr, (float, Real)) or (
-        is_readable and lr.numel() == 1 and not lr.is_complex()
+def refuse_negative(name: str, value: Any) -> None:
+    """For what the library lets be negative or NaN. A tensor on a GPU is not read."""
+    is_readable = isinstance(value, Tensor) and value.is_cpu and not torch.compiler.is_compiling()
+    is_number = isinstance(value, (float, Real)) or (
+        is_readable and value.numel() == 1 and not value.is_complex()
     )
-    if is_number and lr < 0:
-        raise RuntimeError(f"lr: expected a finite number >= 0, got {float(lr)}")
+    if is_number and value < 0:
+        raise RuntimeError(f"{name}: expected a number >= 0, got {float(value)}")
 
 
 def step_lists(rule: str, columns: Columns, groups: Sequence[Group], **controls: Any) -> None:

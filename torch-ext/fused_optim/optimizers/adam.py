@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._dense_optimizer import DenseOptimizer
-from .._step.functional import refuse_negative_lr, step_lists
+from .._step.functional import refuse_negative, step_lists
 from .._types import Group, Number, Params
 
 
@@ -37,7 +37,7 @@ def fused_adamw(
     `amsgrad`. Gradients are divided by `grad_scale` and written back; a nonzero `found_inf` skips
     the step.
     """
-    refuse_negative_lr(lr)
+    refuse_negative("lr", lr)
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
     step_adam_lists(
         [params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps],

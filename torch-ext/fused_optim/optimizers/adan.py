@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._dense_optimizer import DenseOptimizer
 from .._rules import RULES, STEP
-from .._step.functional import refuse_negative_lr, step_lists
+from .._step.functional import refuse_negative, step_lists
 from .._torch_internals import local
 from .._types import Entry, Group, Number, Params
 
@@ -42,7 +42,7 @@ def adan(
 
     `state_steps`, `grad_scale` and `found_inf` are as in `fused_adamw`.
     """
-    refuse_negative_lr(lr)
+    refuse_negative("lr", lr)
     lists = params, grads, exp_avgs, exp_avg_sqs, exp_avg_diffs, neg_pre_grads
     group = {"params": params, "lr": lr, "betas": (beta1, beta2, beta3), "eps": eps}
     step_lists(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._optimizer import FusedOptimizer, evaluate
-from .._step.functional import expect_list, refuse_negative_lr, step_lists
+from .._step.functional import expect_list, refuse_negative, step_lists
 from .._types import Closure, Number, Params
 
 
@@ -46,7 +46,7 @@ def selective_adam(
     else:
         raise ValueError(f"lr: expected length {len(params)} like params, got {len(lr)}")
     for group in groups:
-        refuse_negative_lr(group["lr"])
+        refuse_negative("lr", group["lr"])
         group.update(betas=(beta1, beta2), eps=eps, weight_decay=weight_decay)
         group.update(step=step if bias_correction else 1)
         group.update(bias_correction="global" if bias_correction else "none")

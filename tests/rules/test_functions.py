@@ -114,6 +114,12 @@ def test_16_bit_steps_are_float32_steps_rounded_once(device, rule, dtype, wide_g
         exact.steps = [step.clone() for step in run.steps]
         run.step(grads)
         exact.step([grad.to(wide) for grad in grads])
+        # A second moment that is not zero is never stored as zero.
+        for index in (1, 2) if rule == "amsgrad" else (1,):
+            limits = torch.finfo(dtypes[index])
+            for state in exact.states[index]:
+                parts = torch.view_as_real(state) if state.is_complex() else state
+                parts.copy_(parts.clamp(min=limits.tiny * limits.eps) * (parts > 0))
         ours = run.everything()
         assert_same_bits(ours, [t.to(own.dtype) for t, own in zip(exact.everything(), ours)])
 
@@ -245,3 +251,21 @@ def test_nonfinite_gradients_spread_as_in_the_references(device, rule, special):
             assert torch.equal(
                 states[0].isfinite().cpu(), reference.state[theirs[0]][key].isfinite()
             )
+
+
+@pytest.mark.parametrize("size", [5120, 5123])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_adan_tail(device, size, dtype):
+    buffers = torch.zeros(6, 5376, dtype=dtype, device=device)
+    buffers[1] = 1
+    lists = [[buffer[:size]] for buffer in buffers]
+    optim.adan(
+        *lists, [torch.zeros(())], beta1=0.98, beta2=0.92, beta3=0.99, lr=0.5, weight_decay=0, eps=0
+    )
+    assert_close(buffers[0, :size], torch.full((size,), -0.5))
+    assert buffers[[0, 2, 3, 4, 5], size:].eq(0).all()
+
+
+def test_adan_with_two_betas():
+    with pytest.raises(ValueError, match="expected 3 values"):
+        optim.Adan(make_params("cpu"), betas=(0.9, 0.999))

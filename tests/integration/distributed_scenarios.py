@@ -262,7 +262,7 @@ def one_call_and_a_collective_for_each_mesh_dimension():
     with RecordOps() as record:
         optimizer.step()
     assert not record.saw_dtensor
-    assert record.names.count("adam_step.default") == 1
+    assert record.names.count("step.default") == 1
     assert record.names.count("allreduce_.default") == mesh.ndim
     assert not any("_local_scalar" in name for name in record.names)
 

@@ -46,8 +46,8 @@ def test_memory_does_not_grow_over_100_000_steps(device, name, options):
                 params[1].grad = params[1].grad.to_sparse()
             for _ in range(100):
                 optimizer.step()
-            optimizer.state[params[1]]["exp_avg"] = params[0]
-            with pytest.raises(RuntimeError, match="expected shape"):
+            optimizer.state[params[1]]["step"] = params[0].float()
+            with pytest.raises(RuntimeError, match="expected"):
                 optimizer.step()
         gc.collect()
         return psutil.Process().memory_info().rss, torch.cuda.memory_allocated()

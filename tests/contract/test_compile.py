@@ -1,17 +1,21 @@
+"""torch.compile."""
+
 import pytest
 import torch
 from support import (
     PRECISIONS,
     assert_same_bits,
     make_params,
-    ops,
     optim,
     params_of,
+    private_module,
     set_grads,
     snapshot,
     twins,
 )
+from table import ALL, BY_LABEL
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytestmark = pytest.mark.slow
 
@@ -68,34 +72,37 @@ def test_functions_compile_into_one_graph(device, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("row", "options", "wrapped"),
     [
-        ("AdamW", {}),
-        ("AdamW", {"max_grad_norm": 1.0, **PRECISIONS["master_int8"]}),
-        ("Adan", {"max_grad_norm": 1.0}),
-        ("SelectiveAdam", {"bias_correction": "per_row"}),
+        *((row, {} if row.by_rows else {"max_grad_norm": 1.0}, False) for row in ALL),
+        (BY_LABEL["AdamW"], {}, True),
+        (
+            BY_LABEL["AdamW"],
+            {"max_grad_norm": 1.0, "ema_decay": 0.9, **PRECISIONS["master_int8"]},
+            True,
+        ),
+        (BY_LABEL["PerRowAdam"], {}, True),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_compiled_step_under_a_scheduler(device, name, options, wrapped):
+def test_a_compiled_step_under_a_scheduler(device, row, options, wrapped):
     params = make_params(device, torch.bfloat16, ROWS)
     pair = [
-        getattr(optim, name)(
-            [{"params": own[:1], "eps": 1e-3}, {"params": own[1:]}],
+        row(
+            [{"params": own[:1], "weight_decay": 0.1}, {"params": own[1:]}],
             lr=torch.tensor(0.1, device=device),
             **options,
         )
         for own in (params, twins(params))
     ]
     schedulers = [torch.optim.lr_scheduler.LinearLR(optimizer) for optimizer in pair]
-    counter = CompileCounterWithBackend("inductor")
+    counter = CompileCounterWithBackend("inductor" if wrapped else "aot_eager")
     compiled = torch.compile(
         (lambda *mask: pair[0].step(*mask)) if wrapped else pair[0].step, backend=counter
     )
     for _ in range(5):
         set_grads(*map(params_of, pair))
-        mask = [torch.rand(40, device=device) < 0.5] if name == "SelectiveAdam" else []
+        mask = [torch.rand(40, device=device) < 0.5] if row.by_rows else []
         compiled(*mask)
         pair[1].step(*mask)
         for scheduler in schedulers:
@@ -114,47 +121,20 @@ def test_a_compiled_step_before_backward_is_still_caught(device):
         loss.backward()
 
 
-@pytest.mark.parametrize(
-    ("name", "states"), [("adam_step", 2), ("adan_step", 4), ("selective_adam_step", 2)]
-)
-def test_opcheck_of_the_steps(device, name, states):
-    def tensors(count, shape=(5, 3)):
-        return [torch.rand(shape, device=device) for _ in range(count)]
+def test_opcheck(device):
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op in (ops.step.default, ops.grad_norm.default):
+                calls.append((op, args))
+            return op(*args, **kwargs or {})
 
-    masks = [torch.rand(5, device=device) < 0.5] if "selective" in name else []
-    settings = [0.9, 0.99, 0.9, 1e-8, 0.1, 0.0, 1.0, 1.0, 1.0, 1.0]
-    arguments = (
-        tensors(2),
-        tensors(2),
-        tensors(2 * states),
-        tensors(2, ()),
-        [2],
-        [0],
-        [0.0],
-        settings,
-        [0],
-        [0],
-        tensors(1, ()),
-        [0],
-        [],
-        masks,
-        *tensors(1, ()),
-        None,
-        None,
-    )
-    assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {"SUCCESS"}
-
-
-def test_opcheck_of_the_other_ops(device):
-    blocks = [
-        [torch.ones(size, dtype=dtype) for _ in range(2)]
-        for size, dtype in [(200, torch.float32), (200, torch.int8), (2, torch.float32)]
-    ]
-    for op, arguments in [
-        (
-            ops.grad_norm,
-            ([torch.rand(3, device=device), torch.rand(2, device=device).double()], None),
-        ),
-        (ops.convert_blocks, (*blocks, [0, 1], True)),
-    ]:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+    ops, calls = private_module("_ops").ops, []
+    params = [torch.randn(shape, device=device) for shape in ROWS]
+    optimizer = optim.AdamW(params, lr=torch.tensor(0.1, device=device), max_grad_norm=1.0)
+    set_grads(params)
+    optimizer.step()
+    with Record():
+        optimizer.step()
+    assert len(calls) == 2
+    for op, arguments in calls:
+        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}

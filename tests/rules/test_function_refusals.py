@@ -1,4 +1,4 @@
-"""Bad input anywhere in a step raises before anything changes."""
+"""Bad input anywhere in a function's arguments raises before anything changes."""
 
 import contextlib
 
@@ -9,14 +9,7 @@ from hypothesis import strategies as st
 from support import (
     REFUSED,
     assert_same_bits,
-    make_params,
-    ops,
     optim,
-    params_of,
-    set_grads,
-    snapshot,
-    train,
-    twins,
 )
 
 NAN = float("nan")
@@ -254,150 +247,8 @@ def test_a_sparse_index_beyond_the_table_writes_nothing(device):
 
 def test_bad_arguments_of_grad_norm(device):
     good = torch.ones(3, device=device)
-    for bad in (good.int(), good.to_sparse(), good.to("meta"), None, freed(good)):
+    for bad in (good.int(), good.to("meta"), None, freed(good)):
         with pytest.raises(REFUSED, match=r"grads\[1\]: expected"):
             optim.grad_norm([good, bad])
     with pytest.raises(TypeError, match="expected a list"):
         optim.grad_norm(good)
-
-
-RAW_FAULTS = [
-    {"group_sizes": [2]}, {"group_sizes": [4]}, {"group_sizes": [-1]}, {"group_settings": [1]},
-    {"group_settings": [-1]}, {"lrs": []}, {"lrs": [-1.0]}, {"settings": [0.5] * 9}, {"seeds": []},
-    {"flags": [1 << 20]}, {"flags": [1 << 2]}, {"flags": [1 << 4]}, {"flags": [1 << 8]},
-    {"noise_ids": [0]},
-    {"number_places": [0]}, {"number_tensors": [torch.ones(())], "number_places": [11]},
-    {"masks": [torch.ones(4)]}, {"states": []}, {"steps": []}, {"grads": []},
-    {"grad_scale": torch.ones(0)},
-]  # fmt: skip
-
-
-def raw_arguments(lists):
-    return {
-        "params": lists["params"], "grads": lists["grads"], "steps": lists["state_steps"],
-        "states": [s for pair in zip(lists["exp_avgs"], lists["exp_avg_sqs"]) for s in pair],
-        "group_sizes": [3], "group_settings": [0], "lrs": [0.1], "flags": [0], "seeds": [0],
-        "settings": [0.9, 0.99, 0, 1e-8, 0, 0, 1, 1, 1, 1],
-        "number_tensors": [], "number_places": [],
-        "noise_ids": [], "masks": [], "grad_scale": None, "found_inf": None, "grad_norm": None,
-    }  # fmt: skip
-
-
-@pytest.mark.parametrize("fault", RAW_FAULTS, ids=str)
-def test_the_raw_op_checks_its_own_arguments(device, fault):
-    lists = lists_for("adamw", device)
-    ops.adam_step(**raw_arguments(lists))
-    with refused(lists, "expected"):
-        ops.adam_step(**{**raw_arguments(lists), **fault})
-
-
-def test_the_raw_op_refuses_an_inference_tensor(device):
-    lists = lists_for("adamw", device)
-    with refused(lists, r"params\[2\].*inference"):
-        lists["params"][2] = torch.inference_mode()(torch.clone)(lists["params"][2])
-        ops.adam_step(**raw_arguments(lists))
-    with torch.inference_mode():
-        ops.adam_step(**raw_arguments(lists))
-
-
-def two_named_groups(name, device, **options):
-    a, b, c = make_params(device, shapes=[(4, 3)] * 3)
-    return getattr(optim, name)(
-        [{"params": [("a", a)]}, {"params": [("b", b), ("head.weight", c)]}], **options
-    )
-
-
-@pytest.mark.parametrize("name", ["AdamW", "Adan", "SelectiveAdam"])
-@pytest.mark.parametrize(
-    ("where", "key", "value", "message"),
-    [
-        (
-            "state",
-            "exp_avg",
-            torch.zeros(5),
-            r"exp_avg of parameter 'head.weight' of group 1: expected",
-        ),
-        ("state", "step", 3, "step of parameter 'head.weight'"),
-        ("group", "lr", -1.0, "lr of group 1: expected a finite number >= 0, got -1"),
-        ("group", "eps", NAN, "eps of group 1"),
-        ("group", "betas", (0.9,), "betas"),
-    ],
-    ids=str,
-)
-def test_classes_name_the_parameter_and_stay_usable(device, name, where, key, value, message):
-    optimizer = two_named_groups(name, device)
-    twin = getattr(optim, name)(twins(params_of(optimizer)))
-    train(optimizer, twin)
-    holder = (
-        optimizer.param_groups[1] if where == "group" else optimizer.state[params_of(optimizer)[2]]
-    )
-    good, holder[key] = holder[key], value
-    params_of(optimizer)[0].grad = None
-    with pytest.raises(REFUSED, match=message):
-        optimizer.step()
-    holder[key] = good
-    train(optimizer, twin)
-    assert_same_bits(snapshot(optimizer), snapshot(twin))
-
-
-def test_a_refused_first_step_leaves_no_state(device):
-    optimizer = two_named_groups("AdamW", device)
-    set_grads(params_of(optimizer))
-    params_of(optimizer)[2].grad = params_of(optimizer)[2].grad.to_sparse()
-    with pytest.raises(RuntimeError, match="grad of parameter 'head.weight'.*sparse"):
-        optimizer.step()
-    assert not optimizer.state
-
-
-def test_a_stale_or_missing_row_step(device):
-    optimizer = two_named_groups("SelectiveAdam", device, bias_correction="per_row")
-    train(optimizer)
-    entry = optimizer.state[params_of(optimizer)[2]]
-    entry["row_step"] = entry["row_step"][:3]
-    before = snapshot(optimizer)
-    with pytest.raises(
-        RuntimeError, match=r"row_step of parameter 'head.weight'.*\[4\].*got \[3\]"
-    ):
-        optimizer.step()
-    assert_same_bits(snapshot(optimizer), before)
-    del entry["row_step"]
-    with pytest.raises(ValueError, match="'head.weight'.*row_step"):
-        optimizer.step()
-
-
-def test_running_out_of_memory_leaves_no_half_made_state(device):
-    (small,) = make_params(device, shapes=[(4,)])
-    # Its state would take 4 PiB.
-    huge = torch.zeros(1, device=device).expand(2**50).requires_grad_()
-    small.grad, huge.grad = torch.ones_like(small), huge.detach()
-    optimizer, before = optim.AdamW([small, huge]), small.detach().clone()
-    with pytest.raises(RuntimeError, match="alloc"):
-        optimizer.step()
-    assert not optimizer.state
-    assert_same_bits(small, before)
-    huge.grad = None
-    optimizer.step()
-    assert optimizer.state[small]["step"] == 1
-
-
-@pytest.mark.parametrize("name", ["AdamW", "Adam", "Adan", "SelectiveAdam"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"lr": -1.0},
-        {"lr": NAN},
-        {"eps": -1.0},
-        {"weight_decay": NAN},
-        {"betas": (0.9, 1.0)},
-        {"betas": (-0.1, 0.9, 0.9)},
-        {"max_grad_norm": -1.0},
-        {"differentiable": True},
-        {"seed": 0.5},
-    ],
-    ids=str,
-)
-def test_bad_options_are_refused_when_a_group_is_added(name, options):
-    optimizer = getattr(optim, name)(make_params("cpu", shapes=[(2,)]))
-    with pytest.raises(ValueError):
-        optimizer.add_param_group({"params": make_params("cpu", shapes=[(2,)]), **options})
-    assert len(optimizer.param_groups) == 1

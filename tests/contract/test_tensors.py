@@ -1,4 +1,4 @@
-"""Inputs that have broken other fused optimizers. Those that need a GPU are in test_cuda.py."""
+"""Tensors of unusual sizes, layouts and kinds, most of which have broken some fused optimizer."""
 
 import psutil
 import pytest
@@ -10,14 +10,15 @@ from support import (
     assert_same_bits,
     make_params,
     optim,
+    params_of,
+    profiled,
     randn,
     set_grads,
     snapshot,
     train,
     twins,
 )
-
-ALL = ["AdamW", "Adan", "SelectiveAdam"]
+from table import ALL, CLASSES, DENSE, each
 
 
 def require_memory(device, gigabytes):
@@ -55,26 +56,26 @@ def test_more_elements_than_32_bits_count(device, size, kind):
     assert param.aminmax() == (1, 1)
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_empty_tensors_around_the_capacity_of_a_launch(device, name):
+@each(CLASSES)
+def test_empty_tensors_around_the_capacity_of_a_launch(device, row):
     boundaries = [0, 32, 64, 448, 480, 500, 512, 1024, 2048]
     for shift in range(-2, 3):
         empty = {(boundary + shift) % 2100 for boundary in boundaries} | set(range(990, 1010))
         table = torch.ones(2100, 4, device=device)
-        params = [row[:0] if index in empty else row for index, row in enumerate(table)]
+        params = [own[:0] if index in empty else own for index, own in enumerate(table)]
         for param, grad in zip(params, torch.ones_like(table)):
             param.grad = grad[: len(param)]
-        optimizer = getattr(optim, name)(params, lr=0.25, weight_decay=0)
+        optimizer = row(params, lr=0.25, weight_decay=0)
         optimizer.step()
         assert_close(table, torch.tensor([[1 if i in empty else 0.75] * 4 for i in range(2100)]))
         assert torch.stack([optimizer.state[p]["step"] for p in params]).eq(1).all()
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_a_column_is_stepped_and_its_neighbour_is_not(device, name):
+@each(ALL)
+def test_a_column_is_stepped_and_its_neighbour_is_not(device, row):
     base = randn((100, 3), device)
     kept, columns = base.clone(), [base[:, 0], base[:, 2]]
-    pair = getattr(optim, name)(columns), getattr(optim, name)([c.contiguous() for c in columns])
+    pair = row(columns), row([c.contiguous() for c in columns])
     train(*pair)
     assert_same_bits(*map(snapshot, pair))
     assert_same_bits(base[:, 1], kept[:, 1])
@@ -88,35 +89,95 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", ALL)
+@each(ALL)
 @pytest.mark.parametrize("grad_layout", LAYOUTS)
 @pytest.mark.parametrize("param_layout", list(LAYOUTS)[:3])
-def test_layouts_give_the_values_of_contiguous_copies(device, name, param_layout, grad_layout):
+def test_layouts_give_the_values_of_contiguous_copies(device, row, param_layout, grad_layout):
     plain = randn((6, 5, 4, 3), device)
     param = LAYOUTS[param_layout](plain.clone())
     param.grad = LAYOUTS[grad_layout](randn(plain.shape, device))
     plain.grad = param.grad.contiguous()
-    pair = [getattr(optim, name)([p]) for p in (param, plain)]
+    pair = [row([p]) for p in (param, plain)]
     for optimizer in pair * 2:
-        optimizer.step(*([torch.arange(6, device=device) % 2] if name == "SelectiveAdam" else []))
+        optimizer.step(*([torch.arange(6, device=device) % 2] if row.by_rows else []))
     assert_same_bits(*map(snapshot, pair))
 
 
+def bytes_allocated_by(function, device):
+    with profiled(profile_memory=True) as profile:
+        function()
+    key = "self_device_memory_usage" if device == "cuda" else "self_cpu_memory_usage"
+    return sum(max(getattr(event, key), 0) for event in profile.events())
+
+
+@each(DENSE)
 @pytest.mark.parametrize("options", [{}, PRECISIONS["master_int8"]], ids=str)
-def test_channels_last_makes_no_copies(device, options):
-    param = LAYOUTS["channels_last"](randn((6, 5, 4, 3), device, torch.bfloat16))
+def test_channels_last_makes_no_copies(device, row, options):
+    param = LAYOUTS["channels_last"](randn((60, 50, 40, 3), device, torch.bfloat16))
     param.grad = torch.ones_like(param)
-    optimizer = optim.AdamW([param], max_grad_norm=1.0, **options)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        optimizer.step()
-    names = {event.name.split("::")[-1] for event in profile.events()}
-    assert "adam_step" in names
-    assert "copy_" not in names
+    optimizer = row([param], max_grad_norm=1.0, **options)
+    optimizer.step()
+    assert bytes_allocated_by(optimizer.step, device) < param.numel() / 2
 
 
-@pytest.mark.parametrize("name", ALL)
+@each(DENSE)
+def test_weights_whose_layout_changes_in_mid_run_are_copied_one_at_a_time(device, row):
+    optimizer = row(make_params(device, shapes=[(30, 20, 10, 9)] * 20))
+    plain = row(twins(params_of(optimizer)))
+    train(optimizer, plain, steps=1)
+    for param in params_of(optimizer):
+        param.data = LAYOUTS["channels_last"](param.data)
+    train(optimizer, plain, steps=1)
+    assert_same_bits(snapshot(optimizer), snapshot(plain))
+    assert bytes_allocated_by(optimizer.step, device) < (len(row.moments) + 2) * param.nbytes
+
+
+def test_more_groups_than_16_bits_count(device):
+    count = 2**16 + 9
+    table, rates = torch.zeros(count, 1, device=device), [1e-5 * i for i in range(count)]
+    optimizer = optim.SGD([{"params": [table[0]]}])
+    # torch's add_param_group compares each new group with all earlier ones.
+    options = optimizer.param_groups.pop()
+    for param, grad, lr in zip(table, torch.ones_like(table), rates):
+        param.grad = grad
+        optimizer.param_groups.append({**options, "params": [param], "lr": lr})
+    optimizer.step()
+    assert_close(table[:, 0], -torch.tensor(rates), 1e-7)
+
+
+def test_thousands_of_columns_of_one_matrix(device):
+    matrix = torch.zeros(5, 4000, device=device)
+    columns = list(matrix.t())
+    for column, grad in zip(columns, torch.ones(4000, 5, device=device)):
+        column.grad = grad
+    optim.AdamW(columns, lr=0.5).step()
+    assert_close(matrix, torch.full((5, 4000), -0.5))
+    columns[3000].data = matrix[1:, 17]
+    columns[3000].grad = torch.ones(4, device=device)
+    with pytest.raises(RuntimeError, match="overlap"):
+        optim.AdamW(columns).step()
+
+
+@each(CLASSES)
+@pytest.mark.parametrize("kind", ["zero", "negated"])
+def test_a_gradient_whose_values_are_not_in_memory(device, row, kind):
+    optimizer = row(make_params(device, shapes=[(9,)]))
+    plain = row(twins(params_of(optimizer)))
+    train(optimizer, plain, steps=2)
+    (param,), (twin,) = params_of(optimizer), params_of(plain)
+    if kind == "zero":
+        (param.grad,) = torch.autograd.grad(param.sgn().sum(), param)
+    else:
+        param.grad = torch._neg_view(param.grad)
+    twin.grad = torch.zeros_like(twin) if kind == "zero" else -twin.grad
+    optimizer.step()
+    plain.step()
+    assert_same_bits(snapshot(optimizer), snapshot(plain))
+
+
+@each(ALL)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_tensors_at_odd_addresses_as_safetensors_maps_them(name, dtype):
+def test_tensors_at_odd_addresses_as_safetensors_maps_them(row, dtype):
     (plain,) = make_params("cpu", dtype, [(1000,)])
     set_grads([plain])
     odd, grad = (
@@ -124,33 +185,20 @@ def test_tensors_at_odd_addresses_as_safetensors_maps_them(name, dtype):
         for t in (plain, plain.grad)
     )
     odd.grad = grad
-    pair = [getattr(optim, name)([p], lr=0.1) for p in (odd, plain)]
+    pair = [row([p], lr=0.1) for p in (odd, plain)]
     for optimizer in pair * 2:
         optimizer.step()
     assert_same_bits(*map(snapshot, pair))
     assert_same_bits(optim.grad_norm([grad]), optim.grad_norm([plain.grad]))
 
 
-@pytest.mark.parametrize("size", [5120, 5123])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_adan_tail(device, size, dtype):
-    buffers = torch.zeros(6, 5376, dtype=dtype, device=device)
-    buffers[1] = 1
-    lists = [[buffer[:size]] for buffer in buffers]
-    optim.adan(
-        *lists, [torch.zeros(())], beta1=0.98, beta2=0.92, beta3=0.99, lr=0.5, weight_decay=0, eps=0
-    )
-    assert_close(buffers[0, :size], torch.full((size,), -0.5))
-    assert buffers[[0, 2, 3, 4, 5], size:].eq(0).all()
-
-
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("name", ALL)
-def test_the_same_parameter_twice_in_a_group(device, name):
+@each(ALL)
+def test_the_same_parameter_twice_in_a_group(device, row):
     (param,) = make_params(device, shapes=[(9,)])
     before = param.detach().clone()
-    with pytest.raises(RuntimeError, match="parameter . of group 0.*overlap with parameter"):
-        train(getattr(optim, name)([param, param]))
+    with pytest.raises(RuntimeError, match="parameter . of group 0.*overlap with .*parameter"):
+        train(row([param, param]))
     assert_same_bits(param, before)
 
 
@@ -164,57 +212,10 @@ def test_found_inf_as_scalers_set_it(device, found_inf, moves):
     assert optimizer.state[params[0]]["step"] == moves
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_a_step_between_forward_and_backward(device, name):
+@each(ALL)
+def test_a_step_between_forward_and_backward(device, row):
     (param,) = make_params(device, shapes=[(9,)])
     loss = param.square().sum()
-    train(getattr(optim, name)([param]), steps=1)
+    train(row([param]), steps=1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-@pytest.mark.parametrize(
-    "option", [name for name in PRECISIONS if "stochastic" in name or "master" in name]
-)
-def test_small_bfloat16_updates_add_up(device, option):
-    param = torch.ones(4096, dtype=torch.bfloat16, device=device)
-    param.grad = torch.ones_like(param)
-    optimizer = optim.AdamW([param], lr=1e-4, weight_decay=0, **PRECISIONS[option])
-    for _ in range(1000):
-        optimizer.step()
-    reader = optim.AdamW([param], state_dtype=torch.float32)
-    reader.load_state_dict(optimizer.state_dict())
-    assert param.float().mean().item() == pytest.approx(0.9, abs=3e-3)
-    assert reader.state[param]["exp_avg_sq"].mean().item() == pytest.approx(0.632, abs=5e-3)
-
-
-def test_splats_as_trainers_configure_them(device):
-    opacity, means, colors = params = make_params(device, shapes=[(50,), (50, 3), (50, 15, 3)])
-    before = twins(params)
-    groups = [
-        {"params": [opacity, colors], "lr": 0.5, "name": "appearance"},
-        {"params": [means], "name": "xyz"},
-    ]
-    optimizer = optim.SelectiveAdam(groups, lr=0.0, eps=1e-15, fused=True)
-    mask = (torch.rand(50, device=device) < 0.5).float()
-    set_grads(params)
-    optimizer.step(mask)
-    assert_same_bits(means, before[1])
-    assert_close(opacity, before[0] - 0.5 * mask * opacity.grad.sign())
-    assert_close(colors, before[2] - 0.5 * mask[:, None, None] * colors.grad.sign())
-
-
-def test_a_row_first_seen_late_takes_a_first_step(device):
-    param = torch.zeros(2, 3, device=device)
-    param.grad = torch.ones_like(param)
-    optimizer = optim.SelectiveAdam([param], lr=0.01, bias_correction="per_row")
-    mask = torch.tensor([True, False], device=device)
-    for _ in range(4999):
-        optimizer.step(mask)
-    optimizer.step(~mask)
-    assert_close(param[1], torch.full((3,), -0.01), 1e-7)
-
-
-def test_adan_with_two_betas():
-    with pytest.raises(ValueError, match="expected 3 values"):
-        optim.Adan(make_params("cpu"), betas=(0.9, 0.999))

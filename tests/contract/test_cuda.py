@@ -15,32 +15,33 @@ from support import (
     train,
     twins,
 )
+from table import ALL, BY_LABEL
 
 pytestmark = pytest.mark.cuda
 
 ROWS = [(500,), (500, 3), (500, 45)]
+DENSE_OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
+PLAIN_CASES = [(row, {} if row.by_rows else DENSE_OPTIONS) for row in ALL]
 CASES = [
-    ("AdamW", {}),
-    ("Adam", {"amsgrad": True, "max_grad_norm": 1.0, "skip_nonfinite": True}),
-    ("Adan", {"max_grad_norm": 1.0}),
-    *(("SelectiveAdam", {"bias_correction": mode}) for mode in ("global", "none", "per_row")),
-    *(("AdamW", {"max_grad_norm": 1.0, **options}) for options in PRECISIONS.values()),
+    *PLAIN_CASES,
+    (BY_LABEL["AdamW"], {}),
+    *((BY_LABEL["AdamW"], {"max_grad_norm": 1.0, **options}) for options in PRECISIONS.values()),
 ]
 
 
-def build(name, options, params=None):
+def build(row, options, params=None):
     params = params or make_params("cuda", torch.bfloat16, ROWS)
-    return getattr(optim, name)(params, lr=torch.tensor(0.01, device="cuda"), **options)
+    return row(params, lr=torch.tensor(0.01, device="cuda"), **options)
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize(("name", "options"), CASES, ids=str)
-def test_steps_never_wait_for_the_gpu(name, options):
+@pytest.mark.parametrize(("row", "options"), CASES, ids=str)
+def test_steps_never_wait_for_the_gpu(row, options):
     params = make_params("cuda", torch.float32, ROWS) + [torch.ones(500, 2, device="cuda")[:, 0]]
-    optimizer, scaler = build(name, {**options, "fused": True}, params), torch.amp.GradScaler()
+    optimizer, scaler = build(row, {**options, "fused": True}, params), torch.amp.GradScaler()
     set_grads(params)
     scaler.scale(torch.ones((), device="cuda"))
-    masks = [torch.ones(500, device="cuda")] if name == "SelectiveAdam" else []
+    masks = [torch.ones(500, device="cuda")] if row.by_rows else []
 
     def steps():
         torch.cuda.set_sync_debug_mode("error")
@@ -61,12 +62,12 @@ def test_steps_never_wait_for_the_gpu(name, options):
     assert optimizer.state[params[0]]["step"] == 4
 
 
-@pytest.mark.parametrize(("name", "options"), CASES, ids=str)
-def test_a_captured_step_replays_like_eager_steps(name, options):
-    graphed = build(name, options)
-    eager = build(name, options, twins(params_of(graphed)))
+@pytest.mark.parametrize(("row", "options"), CASES, ids=str)
+def test_a_captured_step_replays_like_eager_steps(row, options):
+    graphed = build(row, options)
+    eager = build(row, options, twins(params_of(graphed)))
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.8) for o in (graphed, eager)]
-    masks = [torch.ones(500, dtype=torch.bool, device="cuda")] if name == "SelectiveAdam" else []
+    masks = [torch.ones(500, dtype=torch.bool, device="cuda")] if row.by_rows else []
     train(graphed, eager, steps=1)
     saved = through_a_file(eager.state_dict())
     graph = torch.cuda.CUDAGraph()
@@ -93,7 +94,7 @@ def test_a_captured_step_replays_like_eager_steps(name, options):
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("fault", ["no state", "lr", "step", "mask"])
 def test_a_capture_that_would_replay_wrongly_is_refused(fault):
-    optimizer = build("SelectiveAdam", {})
+    optimizer = build(optim.SelectiveAdam, {})
     set_grads(params_of(optimizer))
     if fault != "no state":
         optimizer.step()
@@ -105,10 +106,10 @@ def test_a_capture_that_would_replay_wrongly_is_refused(fault):
         optimizer.step(torch.ones(500) if fault == "mask" else None)
 
 
-@pytest.mark.parametrize(("name", "options"), CASES[:4], ids=str)
-def test_a_step_follows_its_gradients_on_a_side_stream(name, options):
-    side = build(name, options)
-    main = build(name, options, twins(params_of(side)))
+@pytest.mark.parametrize(("row", "options"), PLAIN_CASES, ids=str)
+def test_a_step_follows_its_gradients_on_a_side_stream(row, options):
+    side = build(row, options)
+    main = build(row, options, twins(params_of(side)))
     train(side, main, steps=1)
     set_grads(params_of(main))
     main.step()
@@ -127,7 +128,7 @@ def test_parameters_on_a_device_that_is_not_current():
         pytest.skip("needs two GPUs")
     params = make_params("cuda:1", shapes=ROWS) + make_params("cuda:0", shapes=ROWS)
     pair = [
-        build("AdamW", {"max_grad_norm": 1.0}, own)
+        build(optim.AdamW, {"max_grad_norm": 1.0}, own)
         for own in (params, twins(params, device="cuda:0"))
     ]
     train(*pair)

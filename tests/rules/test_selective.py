@@ -2,7 +2,9 @@ import pytest
 import references
 import torch
 from support import (
+    BF16,
     FLOATS,
+    PRECISIONS,
     assert_close,
     assert_same_bits,
     make_params,
@@ -211,3 +213,48 @@ def test_what_step_returns_and_zero_grad_leaves(device):
     assert optimizer.step() == [0.5, 0.25]
     optimizer.zero_grad()
     assert torch.equal(a.grad, torch.zeros_like(a))
+
+
+@pytest.mark.parametrize("option", ["stochastic", "float32_states", "stochastic_float32"])
+def test_selective_options(device, option):
+    param = torch.nn.Parameter(randn((500, 45), device, BF16) / 16)
+    (exact,) = twins([param], dtype=torch.float32)
+    pair = (
+        optim.SelectiveAdam([param], lr=0.01, **PRECISIONS[option]),
+        optim.SelectiveAdam([exact], lr=0.01),
+    )
+    mask = torch.arange(500, device=device) % 3 == 0
+    for _ in range(5):
+        set_grads([param], [exact])
+        for optimizer in pair:
+            optimizer.step(mask)
+    assert_close(param, exact, 6e-3)
+    assert torch.equal(param[~mask].float(), exact[~mask])
+    assert pair[0].state[param]["exp_avg"].dtype == PRECISIONS[option].get("state_dtype", BF16)
+
+
+def test_splats_as_trainers_configure_them(device):
+    opacity, means, colors = params = make_params(device, shapes=[(50,), (50, 3), (50, 15, 3)])
+    before = twins(params)
+    groups = [
+        {"params": [opacity, colors], "lr": 0.5, "name": "appearance"},
+        {"params": [means], "name": "xyz"},
+    ]
+    optimizer = optim.SelectiveAdam(groups, lr=0.0, eps=1e-15, fused=True)
+    mask = (torch.rand(50, device=device) < 0.5).float()
+    set_grads(params)
+    optimizer.step(mask)
+    assert_same_bits(means, before[1])
+    assert_close(opacity, before[0] - 0.5 * mask * opacity.grad.sign())
+    assert_close(colors, before[2] - 0.5 * mask[:, None, None] * colors.grad.sign())
+
+
+def test_a_row_first_seen_late_takes_a_first_step(device):
+    param = torch.zeros(2, 3, device=device)
+    param.grad = torch.ones_like(param)
+    optimizer = optim.SelectiveAdam([param], lr=0.01, bias_correction="per_row")
+    mask = torch.tensor([True, False], device=device)
+    for _ in range(4999):
+        optimizer.step(mask)
+    optimizer.step(~mask)
+    assert_close(param[1], torch.full((3,), -0.01), 1e-7)

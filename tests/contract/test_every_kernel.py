@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import FORMATS, ROW_FORMATS, assert_close, make_params, optim, set_grads, twins
+from support import ROW_FORMATS, assert_close, make_params, optim, set_grads, twins
+from table import DENSE, each_format
 
 pytestmark = pytest.mark.cuda
 
@@ -14,17 +15,17 @@ def on_both_devices(dtype, shapes):
     return pair
 
 
-@pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
-@pytest.mark.parametrize(
-    ("name", "extra"), [("Adam", {}), ("AdamW", {"amsgrad": True}), ("Adan", {})]
-)
-def test_dense_and_norm_kernels_follow_the_cpu(name, extra, dtype, options):
+@each_format(DENSE)
+@pytest.mark.parametrize("ema_decay", [None, 0.5])
+def test_dense_and_norm_kernels_follow_the_cpu(row, dtype, options, ema_decay):
     pair = on_both_devices(dtype, [(1,), (0,), (129,), (2048,), (133_001,)])
-    for params in pair:
-        getattr(optim, name)(
-            params, lr=0.2, eps=1e-3, max_grad_norm=50.0, **extra, **options
-        ).step()
+    optimizers = [
+        row(params, lr=0.2, max_grad_norm=50.0, ema_decay=ema_decay, **options) for params in pair
+    ]
+    for optimizer in optimizers:
+        optimizer.step()
     assert_close(*pair, 0.02)
+    assert_close(*([entry.get("ema", 0) for entry in o.state.values()] for o in optimizers), 0.02)
 
 
 @pytest.mark.parametrize(("dtype", "options"), ROW_FORMATS, ids=str)

@@ -1,0 +1,161 @@
+"""`ema_decay`, `ema_state_dict` and `ema_weights`."""
+
+import copy
+
+import pytest
+import torch
+from support import (
+    BF16,
+    ROWS,
+    assert_close,
+    assert_same_bits,
+    exact_weights,
+    make_params,
+    optim,
+    params_of,
+    relative_error,
+    snapshot,
+    through_a_file,
+    train,
+    twins,
+)
+from table import DENSE, each, each_format
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+
+def averages(optimizer):
+    return [optimizer.state[p]["ema"] for p in params_of(optimizer)]
+
+
+def averaged_model(params, decay):
+    """torch's average in float32. Its first update is a copy."""
+    model = nn.ParameterList(twins(params, dtype=torch.float32))
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay))
+    averaged.update_parameters(model)
+    return averaged
+
+
+@each_format(DENSE)
+def test_the_average_follows_torchs_and_changes_nothing_else(device, row, dtype, options):
+    optimizer = row(make_params(device, dtype), lr=0.05, ema_decay=0.8, **options)
+    plain = row(twins(params_of(optimizer)), lr=0.05, **options)
+    reference = averaged_model(params_of(plain), 0.8)
+    for _ in range(5):
+        train(optimizer, plain, steps=1)
+        reference.update_parameters(nn.ParameterList(exact_weights(plain)))
+    assert {average.dtype for average in averages(optimizer)} == {torch.float32}
+    assert_close(averages(optimizer), list(reference.parameters()), 1e-6)
+    weights, states = snapshot(optimizer)
+    without = [{key: value for key, value in own.items() if key != "ema"} for own in states]
+    assert_same_bits((weights, without), snapshot(plain))
+
+
+def test_a_slow_average_of_master_weights_moves_as_far_as_float32s(device):
+    ours = [torch.ones(256, dtype=BF16, device=device)]
+    theirs = twins(ours, dtype=torch.float32)
+    optimizer = optim.AdamW(ours, master_weights=True, ema_decay=0.999)
+    stepper, reference = torch.optim.AdamW(theirs), averaged_model(theirs, 0.999)
+    ours[0].grad, theirs[0].grad = torch.ones_like(ours[0]), torch.ones_like(theirs[0])
+    for _ in range(1000):
+        optimizer.step()
+        stepper.step()
+        reference.update_parameters(nn.ParameterList(theirs))
+    moved = [1 - average for average in (*averages(optimizer), *reference.parameters())]
+    assert moved[1].min() > 0.3
+    assert relative_error(moved[:1], moved[1:]) < 1e-4
+
+
+@each(DENSE)
+def test_the_decay_is_read_at_every_step(device, row):
+    optimizer = row(make_params(device, shapes=ROWS), lr=0.1)
+    train(optimizer, steps=2)
+    expected = exact_weights(optimizer)
+    for decay in (0.5, 1.0, 0.0, torch.tensor(0.25, device=device), None):
+        optimizer.param_groups[0]["ema_decay"] = decay
+        train(optimizer, steps=1)
+        if decay is not None:
+            expected = [decay * e + (1 - decay) * p for e, p in zip(expected, params_of(optimizer))]
+        assert_close(averages(optimizer), expected, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+def test_complex_weights_have_a_complex_average(device, dtype):
+    params = make_params(device, dtype, ROWS)
+    before, optimizer = twins(params), optim.AdamW(params, lr=0.1, ema_decay=0.5)
+    train(optimizer, steps=1)
+    assert_close(averages(optimizer), [(a + b) / 2 for a, b in zip(before, params)], 1e-6)
+
+
+def small_model(device, dtype):
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 2)).to(device, dtype)
+    model[2].bias.requires_grad_(False)
+    return model
+
+
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+@each_format(DENSE, lambda dtype, options: options in ({}, {"master_weights": True}))
+def test_the_model_holds_its_averages_inside_and_its_own_bits_afterwards(
+    device, row, dtype, options
+):
+    model = small_model(device, dtype)
+    optimizer = row(trainable(model), lr=0.1, ema_decay=0.9, **options)
+    assert_close(optimizer.ema_state_dict(model), dict(model.state_dict()), 1e-7)
+    train(optimizer)
+    exported, before = optimizer.ema_state_dict(model), snapshot(optimizer)
+    names = [name for name, p in model.named_parameters() if p.requires_grad]
+    assert_same_bits(exported, {**model.state_dict(), **dict(zip(names, averages(optimizer)))})
+    expected = copy.deepcopy(model)
+    expected.load_state_dict(exported)
+
+    with pytest.raises(ZeroDivisionError), optimizer.ema_weights():
+        assert_same_bits(model.state_dict(), expected.state_dict())
+        with pytest.raises(RuntimeError, match="ema_weights"):
+            optimizer.step()
+        raise ZeroDivisionError
+    exported[names[0]].zero_()
+    assert_same_bits(snapshot(optimizer), before)
+    train(optimizer, steps=1)
+
+
+def test_a_graph_from_before_the_averages_is_refused_by_autograd(device):
+    (param,) = make_params(device, shapes=[(5,)])
+    optimizer = optim.AdamW([param], ema_decay=0.9)
+    train(optimizer)
+    loss = param.square().sum()
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_load_inside_ema_weights_is_refused(device):
+    optimizer = optim.AdamW(make_params(device, BF16, ROWS), ema_decay=0.9, master_weights=True)
+    train(optimizer)
+    saved = through_a_file(optimizer.state_dict())
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="ema_weights"):
+        optimizer.load_state_dict(saved)
+
+
+def test_without_a_decay_there_is_no_average():
+    model = small_model("cpu", torch.float32)
+    optimizer = optim.AdamW(trainable(model))
+    train(optimizer, steps=1)
+    with pytest.raises(ValueError, match="ema_decay"):
+        optimizer.ema_state_dict(model)
+    with pytest.raises(ValueError, match="ema_decay"), optimizer.ema_weights():
+        pass
+
+
+@each(DENSE)
+def test_an_average_that_a_checkpoint_lacks_starts_from_the_loaded_weights(device, row):
+    source = row(make_params(device, shapes=ROWS), lr=0.1)
+    train(source)
+    resumed = row(make_params(device, shapes=ROWS), ema_decay=0.5)
+    resumed.load_state_dict(through_a_file(source.state_dict()))
+    for param, weight in zip(params_of(resumed), params_of(source)):
+        param.data.copy_(weight)
+    train(resumed, steps=1)
+    expected = [(a + b) / 2 for a, b in zip(params_of(source), params_of(resumed))]
+    assert_close(averages(resumed), expected, 1e-6)

@@ -1,0 +1,172 @@
+"""Class by precision by route, in one process. integration/checkpoint_scenarios.py has ranks.
+
+Each cell ends in the weights of a run that was not interrupted, or in a refusal that the docs list.
+"""
+
+import re
+
+import pytest
+import references
+import torch
+from routes import ROUTES, set_state, state_of
+from support import (
+    BF16,
+    PRECISIONS,
+    ROOT,
+    assert_close,
+    assert_same_bits,
+    exact_weights,
+    make_params,
+    optim,
+    params_of,
+    relative_error,
+    snapshot,
+    train,
+    twins,
+)
+from table import ALL, BY_LABEL, DENSE, each, each_format
+from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint import CheckpointException, DefaultLoadPlanner
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)"),
+    pytest.mark.filterwarnings("ignore:TypedStorage"),
+]
+
+# A broadcast needs ranks.
+ALONE = [name for name in ROUTES if name != "broadcast"]
+# What the page gives in its table of refusals.
+LISTED = re.findall(r"(?m)^\| `([^`]+)` \|", (ROOT / "docs/distributed.md").read_text())
+
+
+def build(row, device, dtype, **options):
+    params = make_params(device, dtype, [(7,), (3, 200), (4, 3, 3, 5)])
+    params[2].data = params[2].data.contiguous(memory_format=torch.channels_last)
+    return nn.ParameterList(params), row(params, lr=0.01, **options)
+
+
+def saved_run(route, folder, *arguments, **options):
+    model, optimizer = build(*arguments, **options)
+    train(optimizer, steps=3)
+    ROUTES[route].save(model, optimizer, folder)
+    return optimizer
+
+
+@each_format(ALL, lambda dtype, options: dtype in (BF16, torch.float32))
+@pytest.mark.parametrize("route", ALONE)
+def test_an_optimizer_built_alike_goes_on_bit_for_bit(device, row, dtype, options, route, tmp_path):
+    options = options if row.by_rows else {**options, "ema_decay": 0.9, "max_grad_norm": 1.0}
+    original = saved_run(route, tmp_path, row, device, dtype, **options)
+    model, optimizer = build(row, device, dtype, **options)
+    ROUTES[route].load(model, optimizer, tmp_path)
+    train(original, optimizer, steps=2)
+    assert_same_bits(snapshot(optimizer), snapshot(original))
+
+
+KINDS = {
+    "defaults": {},
+    **{name: PRECISIONS[name] for name in ("master", "float32_states", "int8", "master_int8")},
+}
+
+
+@each([BY_LABEL["AdamW"], BY_LABEL["MomentumSGD"]])
+@pytest.mark.parametrize("saved_as", KINDS)
+@pytest.mark.parametrize("route", ALONE)
+def test_an_optimizer_built_otherwise_converts_or_refuses(device, row, saved_as, route, tmp_path):
+    for built_as in KINDS:
+        folder = tmp_path / built_as
+        folder.mkdir()
+        original = saved_run(route, folder, row, device, BF16, **KINDS[saved_as])
+        model, optimizer = build(row, device, BF16, **KINDS[built_as])
+        try:
+            ROUTES[route].load(model, optimizer, folder)
+        except (ValueError, CheckpointException) as refusal:
+            assert route not in ("torch.save", "safetensors") and built_as != saved_as
+            assert any(listed in str(refusal) for listed in LISTED), refusal
+            continue
+        start = exact_weights(original)
+        assert_same_bits(exact_weights(optimizer), start)
+        train(original, optimizer, steps=2)
+        if built_as in (saved_as, "defaults"):
+            assert_same_bits(snapshot(optimizer), snapshot(original))
+        assert relative_error(*map(exact_weights, (optimizer, original))) < 4e-3
+        for key in row.moments:
+            assert (
+                relative_error(*(references.moments(o, key) for o in (optimizer, original))) < 0.04
+            )
+
+
+@pytest.mark.parametrize("route", ["sharded", "flattened"])
+def test_no_step_follows_a_refusal_that_came_after_the_state_was_overwritten(route, tmp_path):
+    saved_run(route, tmp_path, optim.AdamW, "cpu", BF16, master_weights=True)
+    model, optimizer = build(optim.AdamW, "cpu", BF16)
+    with pytest.raises(ValueError, match="master_weights=True"):
+        ROUTES[route].load(model, optimizer, tmp_path)
+    with pytest.raises(RuntimeError, match="build a new optimizer"):
+        train(optimizer)
+
+
+@each([BY_LABEL["AdamW"], BY_LABEL["MomentumSGD"]])
+@pytest.mark.parametrize("route", ALONE)
+def test_torchs_optimizer_fails_on_8_bit_states_on_every_route(row, route, tmp_path):
+    original = saved_run(route, tmp_path, row, "cpu", torch.float32, state_dtype=torch.int8)
+    model = nn.ParameterList(twins(params_of(original)))
+    theirs = getattr(torch.optim, row.cls.__name__)(model.parameters(), **row.options)
+    with pytest.raises((KeyError, RuntimeError, CheckpointException)):
+        ROUTES[route].load(model, theirs, tmp_path)
+        train(theirs, steps=1)
+    assert_same_bits(list(model), params_of(original))
+
+
+@each(DENSE)
+def test_a_checkpoint_straight_after_set_master_weight(device, row, tmp_path):
+    def mixed():
+        model = nn.Sequential(nn.Linear(4, 4).to(BF16), nn.LayerNorm(4)).to(device)
+        return model, row(model.parameters(), master_weights=True)
+
+    (model, original), (other_model, other) = mixed(), mixed()
+    original.set_master_weight(model[0].weight, torch.randn(4, 4, device=device))
+    ROUTES["sharded"].save(model, original, tmp_path)
+    ROUTES["sharded"].load(other_model, other, tmp_path)
+    train(original, other)
+    assert_same_bits(snapshot(other), snapshot(original))
+
+
+def load_partly(model, optimizer, folder):
+    state = state_of(model, optimizer)
+    planner = DefaultLoadPlanner(allow_partial_load=True)
+    checkpoint.load(state, checkpoint_id=folder, planner=planner)
+    set_state(model, optimizer, state)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9, "dampening": 0.5})]
+)
+def test_torchs_own_distributed_checkpoint_loads_partly(device, name, options, tmp_path):
+    theirs = saved_run(
+        "sharded", tmp_path, getattr(torch.optim, name), device, torch.float32, **options
+    )
+    model, optimizer = build(getattr(optim, name), device, torch.float32, **options)
+    load_partly(model, optimizer, tmp_path)
+    train(theirs, optimizer)
+    assert_close(params_of(optimizer), params_of(theirs))
+
+
+@pytest.mark.parametrize("source", [optim.AdamW, torch.optim.AdamW], ids=["ours", "torch"])
+def test_a_partial_load_that_leaves_8_bit_states_empty_is_refused(source, tmp_path):
+    saved_run("sharded", tmp_path, source, "cpu", BF16)
+    with pytest.raises(ValueError, match="built with the state_dtype that saved it"):
+        load_partly(*build(optim.AdamW, "cpu", BF16, state_dtype=torch.int8), tmp_path)
+
+
+@pytest.mark.parametrize("source", [optim.AdamW, torch.optim.AdamW], ids=["ours", "torch"])
+@pytest.mark.parametrize("route", ["sharded", "full"])
+def test_an_average_that_a_checkpoint_lacks_is_not_the_templates(device, source, route, tmp_path):
+    original = saved_run(route, tmp_path, source, device, torch.float32)
+    model, optimizer = build(optim.AdamW, device, torch.float32, ema_decay=0.5)
+    (load_partly if route == "sharded" else ROUTES[route].load)(model, optimizer, tmp_path)
+    train(optimizer, steps=1)
+    expected = [(a + b) / 2 for a, b in zip(params_of(original), params_of(optimizer))]
+    assert_close([optimizer.state[p]["ema"] for p in params_of(optimizer)], expected)

@@ -1,0 +1,57 @@
+"""The built package as a whole: its interface, its imports, and how it loads."""
+
+import ast
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import interface
+import pytest
+from support import ROOT, optim, run_python
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/data/interface_*.txt")), ids=lambda p: p.stem
+)
+def test_every_call_that_a_release_accepts_still_binds(path):
+    """Names and keyword-only options may be added, and nothing else."""
+    current = interface.parse(interface.describe(optim))
+    for name, released in interface.parse(path.read_text()).items():
+        assert name in current
+        if released is None:
+            assert current[name] is None
+            continue
+        assert [parameter for parameter in current[name] if parameter in released] == released
+        for _, kind, default in (p for p in current[name] if p not in released):
+            assert kind == inspect.Parameter.KEYWORD_ONLY and default != inspect.Parameter.empty
+
+
+def test_private_names_of_torch_stay_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\._(spec|local_tensor|cdata|version)\b")
+    sources = Path(optim.__file__).parent.rglob("*.py")
+    found = {path.name for path in sources if private.search(path.read_text())}
+    assert found == {"_torch_internals.py"}
+
+
+def test_it_is_python_3_9_and_imports_only_torch_and_the_standard_library():
+    imported = set()
+    for path in Path(optim.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                imported.add(node.module)
+    assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"torch"}
+
+
+@pytest.mark.slow
+def test_loading_and_stepping_warn_of_nothing_and_start_no_compiler():
+    script = """
+import sys, torch, kernels
+weight = torch.ones(3)
+weight.grad = torch.ones(3)
+kernels.get_kernel("org/fused-optim", version=1).AdamW([weight]).step()
+assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(sys.modules)
+"""
+    assert run_python("-c", script).stderr == ""

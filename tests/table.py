@@ -1,0 +1,75 @@
+"""The optimizers that every test in contract/ runs on.
+
+Each exported class has a row by itself. `_VARIANTS` adds options under which a rule has other
+states.
+"""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+from support import FORMATS, ROW_FORMATS, make_params, optim, train
+
+
+class Row(NamedTuple):
+    label: str
+    cls: type
+    options: dict
+
+    def __call__(self, params, **options):
+        return self.cls(params, **{**self.options, **options})
+
+    def __repr__(self):
+        return self.label
+
+    @property
+    def by_rows(self):
+        return issubclass(self.cls, optim.SelectiveAdam)
+
+    @property
+    def formats(self):
+        return ROW_FORMATS if self.by_rows else FORMATS
+
+    @property
+    def moments(self):
+        """The keys of the states that have a value for each element."""
+        optimizer = self(make_params("cpu", shapes=[(2, 3)]))
+        train(optimizer, steps=1)
+        (entry,) = optimizer.state.values()
+        return [key for key, value in entry.items() if value.shape == (2, 3)]
+
+
+_VARIANTS = [
+    Row("AMSGrad", optim.AdamW, {"amsgrad": True}),
+    Row("MomentumSGD", optim.SGD, {"momentum": 0.9}),
+    Row("PerRowAdam", optim.SelectiveAdam, {"bias_correction": "per_row"}),
+]
+_EXPORTS = {name: getattr(optim, name) for name in optim.__all__}
+CLASSES = [Row(name, cls, {}) for name, cls in _EXPORTS.items() if isinstance(cls, type)]
+ALL = CLASSES + _VARIANTS
+DENSE = [row for row in ALL if not row.by_rows]
+BY_LABEL = {row.label: row for row in ALL}
+
+
+def each(rows):
+    return pytest.mark.parametrize("row", rows, ids=repr)
+
+
+def format_name(dtype, options):
+    values = [key if value is True else str(value) for key, value in options.items()]
+    return "-".join([str(dtype), *values]).replace("torch.", "")
+
+
+def each_format(rows, keep=lambda dtype, options: True):
+    """Parametrizes `row`, `dtype` and `options`."""
+    cases = [
+        pytest.param(row, dtype, options, id=f"{row}-{format_name(dtype, options)}")
+        for row in rows
+        for dtype, options in row.formats
+        if keep(dtype, options)
+    ]
+    return pytest.mark.parametrize(("row", "dtype", "options"), cases)
+
+
+def is_packed(dtype, options):
+    return options.get("state_dtype") == torch.int8
