@@ -151,7 +151,7 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     for name, mask in masks.items():
         yield Case("Selective", "splats", "SelectiveAdam", variation=name, mask=mask.to(device))
     few = masks["random 30%"][:200_000].to(device)
-    shapes = [(len(few), width) for _, width in WORKLOADS["splats"]]
+    shapes: list[Shape] = [(len(few), width) for _, width in WORKLOADS["splats"]]
     yield Case("Selective", "200k splats", "SelectiveAdam", F32, False, ONE_EACH, few, shapes)
     for size in [*(10**power for power in range(3, 10)), 4 * 10**9]:
         yield Case("Elements", f"{size:.0e} elements", dtype=BF16, own_shapes=[(size,)])

@@ -6,7 +6,13 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 
 def rank():
@@ -88,11 +94,12 @@ class Full:
             torch.save(state, folder / "full.pt")
 
     def load(self, model, optimizer, folder):
-        reads = rank() == 0 or not self.broadcasts
-        state = torch.load(folder / "full.pt") if reads else {"model": {}, "optimizer": {}}
-        set_state(
-            model, optimizer, state, full_state_dict=True, broadcast_from_rank0=self.broadcasts
-        )
+        if not self.broadcasts:
+            return set_state(model, optimizer, torch.load(folder / "full.pt"), full_state_dict=True)
+        state = torch.load(folder / "full.pt") if rank() == 0 else {"model": {}, "optimizer": {}}
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, state["model"], options=options)
+        set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
 
 
 ROUTES = {

@@ -127,7 +127,7 @@ def snapshot(optimizer):
 
 
 def exact_weights(optimizer):
-    exact = getattr(optimizer, "master_weight", lambda param: param.detach().float())
+    exact = getattr(optimizer, "master_weight", lambda p: p.detach().to(torch.float32, copy=True))
     return [exact(param) for param in params_of(optimizer)]
 
 

@@ -8,7 +8,8 @@ import re
 import pytest
 import references
 import torch
-from routes import ROUTES, set_state, state_of
+from pages import recipe
+from routes import ROUTES
 from support import (
     BF16,
     PRECISIONS,
@@ -26,7 +27,6 @@ from support import (
 )
 from table import ALL, BY_LABEL, DENSE, each, each_format
 from torch import nn
-from torch.distributed import checkpoint
 from torch.distributed.checkpoint import CheckpointException, DefaultLoadPlanner
 
 pytestmark = [
@@ -135,10 +135,8 @@ def test_a_checkpoint_straight_after_set_master_weight(device, row, tmp_path):
 
 
 def load_partly(model, optimizer, folder):
-    state = state_of(model, optimizer)
     planner = DefaultLoadPlanner(allow_partial_load=True)
-    checkpoint.load(state, checkpoint_id=folder, planner=planner)
-    set_state(model, optimizer, state)
+    recipe("docs/distributed.md", "resume")(model, optimizer, folder, planner=planner)
 
 
 @pytest.mark.parametrize(

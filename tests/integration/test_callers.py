@@ -7,7 +7,9 @@ import shutil
 import pytest
 import references
 import torch
+from pages import recipe
 from support import assert_close, assert_same_bits, optim, set_grads
+from table import CLASSES, each
 
 pytestmark = [pytest.mark.callers, pytest.mark.slow]
 
@@ -35,6 +37,37 @@ def test_trainer_stops_resumes_and_follows_torch(tmp_path):
     assert_close(weights, their_weights, 1e-4)
     assert resumed_losses == losses
     assert_same_bits(resumed_weights, weights)
+
+
+@pytest.mark.parametrize("save_only_model", [False, True])
+def test_the_best_float32_weights_after_load_best_model_at_end(save_only_model, tmp_path):
+    import transformers
+
+    class KeepMasterWeights(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            exported = trainer.optimizer.optimizer.master_state_dict(model)
+            at_step[state.global_step] = copy.deepcopy(exported)
+
+    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    model, at_step, scores = transformers.GPT2LMHeadModel(config).bfloat16(), {}, iter([1, 3, 2])
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (16, 8))]
+    arguments = transformers.TrainingArguments(
+        str(tmp_path), max_steps=6, eval_strategy="steps", eval_steps=2, save_steps=2,
+        load_best_model_at_end=True, metric_for_best_model="score", save_only_model=save_only_model,
+        report_to="none",
+    )  # fmt: skip
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[KeepMasterWeights],
+        compute_metrics=lambda _: {"score": next(scores)},
+        preprocess_logits_for_metrics=lambda logits, labels: labels,
+        optimizer_cls_and_kwargs=(optim.AdamW, {"lr": 1e-3, "master_weights": True}),
+    )  # fmt: skip
+    trainer.train()
+    best = recipe("docs/precision.md", "best_float32_weights")(trainer)
+    if save_only_model:
+        assert_same_bits(best, {key: value.float() for key, value in model.state_dict().items()})
+    else:
+        assert_same_bits(best, at_step[4])
 
 
 def regression():
@@ -80,13 +113,13 @@ def test_lightning_with_mixed_precision_and_clipping(device, clipper):
     assert (ours[0].cpu() - model[0].weight).abs().max() > 0.05
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Adan", "SelectiveAdam"])
-def test_accelerate_prepare(name):
+@each(CLASSES)
+def test_accelerate_prepare(row):
     from accelerate import Accelerator
 
     accelerator, (model, loader) = Accelerator(), regression()
     plain = copy.deepcopy(model).to(accelerator.device)
-    optimizers = [getattr(optim, name)(own.parameters(), lr=0.01) for own in (model, plain)]
+    optimizers = [row(own.parameters(), lr=0.01) for own in (model, plain)]
     model, optimizers[0], loader = accelerator.prepare(model, optimizers[0], loader)
     for batch in loader:
         for own, optimizer in zip((model, plain), optimizers):

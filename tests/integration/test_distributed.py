@@ -1,7 +1,7 @@
 """Starts real ranks: over gloo on the CPU, and one over NCCL on a GPU."""
 
 import pytest
-from distributed_scenarios import SCENARIOS
+from integration.run_scenarios import SCENARIOS
 from support import torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
@@ -14,12 +14,17 @@ def launch(tmp_path_factory):
 
     def run(device, ranks):
         if ranks != 2:
-            run("cpu", 2)  # saves the checkpoints
+            run("cpu", 2 if ranks == 4 else 4)  # saves the checkpoints
         if (device, ranks) not in results:
             # With a GPU in sight, torch would give each rank one of its own.
             hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
             results[device, ranks] = torchrun(
-                ranks, "distributed_scenarios", device, folder, check=False, **hidden
+                ranks,
+                "integration.run_scenarios",
+                check=False,
+                SCENARIO_DEVICE=device,
+                SCENARIO_FOLDER=str(folder),
+                **hidden,
             )
         return results[device, ranks]
 

@@ -1,30 +1,32 @@
 """The code in the docs and the examples runs, and learns."""
 
-import inspect
 import re
 
 import pytest
-from kernels import get_kernel
+from pages import script_of
 from support import ROOT, run_python, torchrun
 
-PAGES = [
-    path
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python\n" in path.read_text()
-]
+PAGES = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if script_of(path)]
+FOR_RANKS = ROOT / "docs/distributed.md"
 
 
-@pytest.mark.skipif(
-    "trust_remote_code" not in inspect.signature(get_kernel).parameters, reason="kernels is too old"
-)
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda path: path.name)
+@pytest.mark.parametrize("page", sorted(set(PAGES) - {FOR_RANKS}), ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
-    """A page's blocks run in order as one script. Fragments that cannot are marked `py`."""
     monkeypatch.chdir(tmp_path)
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, page.name, "exec"), names)
+    exec(compile(script_of(page), page.name, "exec"), names)
     assert names["optimizer"].state, "the page took no step"
+
+
+@pytest.mark.slow
+def test_the_code_for_several_ranks_runs(tmp_path):
+    ending = """
+assert optimizer.param_groups[0]["master_weights"] and optimizer.state[model.bias]["step"] == 1
+dist.destroy_process_group()
+import time; time.sleep(0.5)  # see the end of examples/fsdp.py
+"""
+    (tmp_path / "page.py").write_text(script_of(FOR_RANKS) + ending)
+    torchrun(2, "page", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
 
 
 def test_links_between_pages_lead_somewhere():

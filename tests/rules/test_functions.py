@@ -114,9 +114,10 @@ def test_16_bit_steps_are_float32_steps_rounded_once(device, rule, dtype, wide_g
         exact.steps = [step.clone() for step in run.steps]
         run.step(grads)
         exact.step([grad.to(wide) for grad in grads])
-        # A second moment that is not zero is never stored as zero.
-        for index in (1, 2) if rule == "amsgrad" else (1,):
-            limits = torch.finfo(dtypes[index])
+        # A second moment that is not zero is never stored as zero, if all states have one dtype.
+        squared = (1, 2) if rule == "amsgrad" else (1,)
+        for index in squared if wide_states == "none" else ():
+            limits = torch.finfo(dtype)
             for state in exact.states[index]:
                 parts = torch.view_as_real(state) if state.is_complex() else state
                 parts.copy_(parts.clamp(min=limits.tiny * limits.eps) * (parts > 0))

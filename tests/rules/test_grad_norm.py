@@ -56,3 +56,19 @@ def test_nothing_has_norm_zero(device):
 def test_nonfinite(device):
     assert optim.grad_norm([torch.tensor([1, torch.inf], device=device)]).isinf()
     assert optim.grad_norm([torch.tensor([torch.nan, 1], device=device)]).isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sparse_gradients_count_with_their_duplicates_summed(device, dtype):
+    rows = torch.tensor([[3] * 4096 + [0]], device=device)
+    values = torch.full((4097, 2), 2.0**-10, dtype=dtype, device=device)
+    sparse = torch.sparse_coo_tensor(rows, values, (9, 2), check_invariants=True)
+    norm = optim.grad_norm([sparse, torch.ones(4, device=device)])
+    assert norm.item() == pytest.approx(6.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1e20, 1e36])
+def test_the_norm_is_finite_if_float32_can_hold_it(device, dtype, size):
+    grads = [randn((5000,), device, dtype) * size, randn((7,), device, dtype)]
+    assert optim.grad_norm(grads).item() == pytest.approx(exact_norm(grads), rel=1e-6)

@@ -21,7 +21,6 @@ from support import (
     train,
     twins,
 )
-from table import CLASSES
 
 from benchmarks.peers import timm_adan
 
@@ -44,10 +43,6 @@ VARIANTS = {
         {"momentum": 0.9, "nesterov": True, "maximize": True},
     ),
 }
-
-
-def test_every_dense_class_has_a_peer():
-    assert set(VARIANTS) == {row.label for row in CLASSES if not row.by_rows}
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -235,9 +235,9 @@ class FusedOptimizer(TorchOptimizer):
                 "loaded state dict has a different number of parameter groups: "
                 f"expected {len(self.param_groups)}, got {len(state_dict['param_groups'])}"
             )
-        groups, readings, state = [], list[loading.Reading](), dict(state_dict["state"])
         if self._record["template"]:
-            state = self._record["template"].without_unfilled(state)
+            state_dict = self._record["template"].as_filled(state_dict)
+        groups, readings, state = [], list[loading.Reading](), dict(state_dict["state"])
         for number, (raw, current) in enumerate(zip(state_dict["param_groups"], self.param_groups)):
             entry, live = None, None
             try:

@@ -123,6 +123,14 @@ def wrap_shard(shard: Tensor, spec: Any, shape: Sequence[int], strides: Sequence
     return DTensor(shard, DTensorSpec(spec.mesh, spec.placements, meta), requires_grad=False)
 
 
+def fsdp_modules() -> list[Any]:
+    """Nothing public leads from a sharded parameter to the module that may hold a whole copy."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    return [module for module in _module_state_mapping if isinstance(module, FSDPModule)]
+
+
 def is_managed_by_fsdp1(param: Tensor) -> bool:
     """These marks are all that tells its flat shards from ordinary parameters."""
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)

@@ -40,7 +40,7 @@ def order_in(layout: object, param: Tensor) -> list[int]:
 
 
 def empty_codes(param: Tensor, order: Sequence[int], device: torch.device | str) -> Tensor:
-    return torch.empty_permuted(local(param).shape, order, dtype=torch.int8, device=device)
+    return torch.empty_permuted(local(param).shape, [*order], dtype=torch.int8, device=device)
 
 
 def create(param: Tensor, moments: Sequence[State]) -> Entry:

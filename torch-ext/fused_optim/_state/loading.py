@@ -48,14 +48,13 @@ def _refuse_losses(
     is_binding = saved.get(saved_groups.VERSION_KEY, 0) > 1 or shares_memory(entry, live)
 
     def refuse(what: str, option: str) -> LostInTemplate:
-        return LostInTemplate(
-            f"expected {what}; load it into an optimizer built with {option}"
-        )
+        return LostInTemplate(f"expected {what}; load it into an optimizer built with {option}")
 
     is_ours = saved_groups.VERSION_KEY in saved
-    if was.is_packed and (found or was.moments) and not is_packed(entry) and not now.is_packed:
+    lost = [s for s in rule.states if s.is_used_by(saved) and not {s.key, s.codes} & entry.keys()]
+    if was.is_packed and (found or lost) and not is_packed(entry) and not now.is_packed:
         raise refuse("8-bit states with their scales", "state_dtype=torch.int8")
-    if is_ours and now.is_packed and was.moments and not found:
+    if is_ours and now.is_packed and lost and lost == was.moments:
         raise refuse("states in the form that was saved", "the state_dtype that saved it")
     if was.has_residual(param) and RESIDUAL not in entry and not now.master_weights:
         raise refuse("a residual", "master_weights=True")
@@ -65,14 +64,8 @@ def _refuse_losses(
     is_narrow = not is_packed(entry) and any(is_16_bit(entry[s.key].dtype) for s in found)
     if was_wide and is_narrow and now.state_dtype is None:
         raise refuse("float32 states", "state_dtype=torch.float32")
-    if not is_ours:
-        return
-    for state in rule.states:
-        is_lost = state.key not in entry and state.codes not in entry
-        if is_lost and state.only_with and state.is_used_by(saved):
-            raise refuse(
-                f"the state {state.key!r}", f"{state.only_with}={saved[state.only_with]!r}"
-            )
+    if is_ours and lost and (option := lost[-1].only_with):
+        raise refuse(f"the state {lost[-1].key!r}", f"{option}={saved[option]!r}")
 
 
 class Reading(NamedTuple):

@@ -15,7 +15,7 @@ from .._types import Group
 
 VERSION_KEY, FORMAT_VERSION = "format_version", 2
 # What a group was built with, if the run has changed any of that since.
-_BUILT_WITH = "built_with"
+BUILT_WITH = "built_with"
 
 # The options that a constructor's choice keeps on when a checkpoint is loaded, and their defaults.
 _PRECISION = {"rounding": "nearest", "master_weights": False, "state_dtype": None}
@@ -33,12 +33,12 @@ def sticky_options(group: Mapping[str, Any]) -> Group:
 
 
 def save(group: Group, built_with: Group) -> Group:
-    saved = {key: plain(value) for key, value in group.items() if key != _BUILT_WITH}
+    saved = {key: plain(value) for key, value in group.items() if key != BUILT_WITH}
     # Loading writes into the live tensor.
     if isinstance(saved["lr"], Tensor):
         saved["lr"] = saved["lr"].detach().clone()
     if built_with and built_with != sticky_options(group):
-        saved[_BUILT_WITH] = built_with
+        saved[BUILT_WITH] = built_with
     return {**saved, VERSION_KEY: FORMAT_VERSION}
 
 
@@ -77,14 +77,14 @@ def asks_for_another_precision(saved: Group, current: Group) -> bool:
 
 def _was_changed_by_the_run(saved: Group, current: Group) -> bool:
     """Whether this optimizer was built like the saved one, which then changed its options."""
-    return saved.get(_BUILT_WITH) == sticky_options(current)
+    return saved.get(BUILT_WITH) == sticky_options(current)
 
 
 def merge(saved: Group, current: Group, defaults: Group) -> Group:
     """The checkpoint's options win, as in torch, but what this optimizer has set stays set."""
     kept = {key: current[key] for key in (*defaults, "param_names") if key in current}
     group = {**kept, **saved, "params": current["params"], VERSION_KEY: FORMAT_VERSION}
-    group.pop(_BUILT_WITH, None)
+    group.pop(BUILT_WITH, None)
     if _was_changed_by_the_run(saved, current):
         return {key: value for key, value in group.items() if key in saved or key not in _STICKY}
     for key in sticky_options(current):

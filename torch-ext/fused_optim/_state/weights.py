@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _dtensor
-from .._torch_internals import local
+from .._torch_internals import fsdp_modules, local
 
 
 def expect_settable(name: str, value: Any, param: Tensor) -> None:
@@ -81,6 +81,9 @@ def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         for param, source in sources.items():
             local(param).detach().copy_(local(source))
         increment_version(list(sources))
+        # After a forward without a backward, FSDP2 would go on using the weights that it gathered.
+        for module in fsdp_modules() if _dtensor.has_dtensors(set(map(type, sources))) else ():
+            module.reshard()
 
     own = {param: local(param).detach().clone() for param in values}
     try:

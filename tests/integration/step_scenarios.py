@@ -1,65 +1,20 @@
-"""What every rank runs. Each scenario compares with one process on the whole model."""
+"""Steps on several ranks. Each scenario compares with one process on the whole model."""
 
 import copy
-import sys
-import time
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import PRECISIONS, assert_close, assert_same_bits, optim, params_of, randn
+from integration.ranks import DEVICE, from_all_ranks, line, on_ranks, square, whole
+from pages import recipe
+from support import BF16, PRECISIONS, assert_close, assert_same_bits, optim, randn
+from table import DENSE
 from torch import nn
-from torch.distributed import checkpoint
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import (
-    DTensor,
-    Partial,
-    Replicate,
-    Shard,
-    distribute_tensor,
-    init_device_mesh,
-)
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
-
-BF16 = torch.bfloat16
-DEVICE, FOLDER = "cpu", None
-# For each number of ranks, in order. Those that save come before those that resume.
-SCENARIOS = {2: [], 4: [], 1: []}
-
-
-def on_ranks(*counts):
-    def register(scenario):
-        for count in counts:
-            SCENARIOS[count].append(scenario)
-        return scenario
-
-    return register
-
-
-def line():
-    return init_device_mesh(DEVICE, (dist.get_world_size(),))
-
-
-def square(names=("outer", "inner")):
-    return init_device_mesh(DEVICE, (2, 2), mesh_dim_names=names)
-
-
-def whole(value):
-    if not isinstance(value, DTensor):
-        return value
-    # Collectives have no int16.
-    return (value.int() if value.dtype == torch.int16 else value).full_tensor().to(value.dtype)
-
-
-def from_all_ranks(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value.detach().cpu())
-    return values
 
 
 def network(dtype=torch.float32):
@@ -178,8 +133,7 @@ def set_grads(params, twins):
 @on_ranks(1, 2, 4)
 def mixed_placements():
     for cls, dtype, options in [
-        (optim.Adam, torch.float32, {}),
-        (optim.Adan, torch.float32, {}),
+        *((row, torch.float32, {"ema_decay": 0.5}) for row in DENSE),
         (optim.AdamW, BF16, PRECISIONS["master"]),
     ]:
         params, twins = mixed_parameters(dtype)
@@ -362,90 +316,86 @@ def selective_adam_on_sharded_rows():
         optimizer.step(mask[:8])
 
 
-SAVED = {
-    "float32": (torch.float32, {}),
-    "bfloat16": (BF16, {}),
-    "master": (BF16, PRECISIONS["master"]),
-    "int8": (BF16, PRECISIONS["master_int8"]),
-}
-
-
-def sharded_run(kind):
-    dtype, options = SAVED[kind]
-    model = fully_shard(network(dtype), mesh=line())
-    return model, optim.AdamW(model.parameters(), lr=0.01, **options)
-
-
-def seeded_steps(optimizer, seed):
-    """Takes three steps, and returns all weights and states, whole."""
-    torch.manual_seed(seed)
-    params = params_of(optimizer)
-    for _ in range(3):
-        set_grads(params, [torch.empty(p.shape, dtype=p.dtype, device=DEVICE) for p in params])
-        optimizer.step()
-    return [
-        {
-            "weight": whole(p).detach(),
-            **{k: whole(v) for k, v in sorted(optimizer.state[p].items())},
-        }
-        for p in params
-    ]
-
-
-def state_of(model, optimizer):
-    return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)))
-
-
-def resume(kind, built_as=None):
-    model, optimizer = sharded_run(built_as or kind)
-    state = state_of(model, optimizer)
-    checkpoint.load(state, checkpoint_id=FOLDER / kind)
-    set_state_dict(
-        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
-    assert_same_bits(seeded_steps(optimizer, 2), torch.load(FOLDER / f"{kind}.pt"))
-
-
 @on_ranks(2)
-def save_checkpoints():
-    for kind in SAVED:
-        model, optimizer = sharded_run(kind)
-        seeded_steps(optimizer, 1)
-        checkpoint.save(state_of(model, optimizer), checkpoint_id=FOLDER / kind)
-        continued = seeded_steps(optimizer, 2)
-        if dist.get_rank() == 0:
-            torch.save(continued, FOLDER / f"{kind}.pt")
-        dist.barrier()
-        resume(kind)
-    for built_as in ("bfloat16", "master"):
-        with pytest.raises(ValueError, match="their codes alone"):
-            resume("int8", built_as)
+def two_pipeline_stages_share_a_norm():
+    alone, rank = network(), dist.get_rank()
+    stage = copy.deepcopy(alone[2:] if rank else alone[:2])
+    optimizer = optim.AdamW(stage.parameters(), lr=0.01, eps=1e-6, max_grad_norm=0.1)
+    reference = torch.optim.AdamW(alone.parameters(), lr=0.01, eps=1e-6)
+    for _ in range(4):
+        batch, between = randn((16, 8)), torch.empty(16, 32)
+        if rank == 0:
+            output = stage(batch)
+            dist.send(output.detach(), 1)
+            dist.recv(between, 1)
+            output.backward(between)
+        else:
+            dist.recv(between, 0)
+            (stage(between.requires_grad_()) - 1).square().mean().backward()
+            dist.send(between.grad, 0)
+        recipe("docs/distributed.md", "step_stage")(optimizer)
+
+        (alone(batch) - 1).square().mean().backward()
+        assert_close(optimizer.grad_norm, nn.utils.clip_grad_norm_(alone.parameters(), 0.1))
+        assert optimizer.grad_norm > 0.1
+        reference.step()
+        stage.zero_grad()
+        alone.zero_grad()
+    assert_close(list(stage.parameters()), list((alone[2:] if rank else alone[:2]).parameters()))
 
 
-@on_ranks(1, 4)
-def resume_checkpoints_of_two_ranks():
-    for kind in ("float32", "bfloat16", "master"):
-        resume(kind)
-    # torch refuses scales of another length, and the optimizer those that happen to fit.
-    with pytest.raises((ValueError, checkpoint.CheckpointException), match="_scale|sharding"):
-        resume("int8")
+@on_ranks(1, 2)
+def fsdp1_refuses_what_it_cannot_save_or_measure():
+    refusals = [("master_weights", True), ("state_dtype", torch.int8)]
+    refusals += [("max_grad_norm", 1.0), ("skip_nonfinite", True)] * (dist.get_world_size() > 1)
+    for use_orig_params in (False, True):
+        model = FullyShardedDataParallel(
+            network(BF16),
+            device_id=torch.empty(0, device=DEVICE).device,
+            use_orig_params=use_orig_params,
+        )
+        model(randn((4, 8), DEVICE, BF16)).sum().backward()
+        for option, value in refusals:
+            with pytest.raises(ValueError, match=f"{option}.*FSDP1"):
+                optim.AdamW(model.parameters(), **{option: value}).step()
+        optimizer = optim.AdamW(model.parameters(), max_grad_norm=1.0, rounding="stochastic")
+        optimizer.step(grad_norm=model.clip_grad_norm_(torch.inf))
+        saved = FullyShardedDataParallel.optim_state_dict(model, optimizer)
+        assert dist.get_rank() or saved["state"]["0.weight"]["exp_avg"].shape == (32, 8)
+        optimizer.load_state_dict(
+            FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, saved)
+        )
+        optimizer.step(grad_norm=1.0)
 
 
-def main():
-    global DEVICE, FOLDER
-    DEVICE, FOLDER = sys.argv[1], Path(sys.argv[2])
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo", timeout=timedelta(seconds=120)
-    )
-    for scenario in SCENARIOS[dist.get_world_size()]:
-        torch.manual_seed(0)
-        scenario()
-        dist.barrier()
-        if dist.get_rank() == 0:
-            print("passed", scenario.__name__, flush=True)
-    dist.destroy_process_group()
-    time.sleep(0.5)  # see the end of examples/fsdp.py
+@on_ranks(1, 2, 4)
+def whole_models_in_float32_under_fsdp():
+    wide, model = network(), network(BF16)
+    model[3].requires_grad_(False)
+    for module in (model[0], model):
+        fully_shard(module, mesh=line())
+    optimizer = optim.AdamW(model.parameters(), lr=0.1, master_weights=True, ema_decay=0.5)
+    optimizer.load_master_state_dict(model, wide.state_dict())
+    expected = {k: v.to(BF16) if k[0] == "3" else v for k, v in wide.state_dict().items()}
+    assert_same_bits(whole(optimizer.master_state_dict(model)), expected)
 
+    batch = randn((4, 8), DEVICE, BF16)
+    model(batch).sum().backward()
+    optimizer.step()
+    masters, averages = optimizer.master_state_dict(model), optimizer.ema_state_dict(model)
+    halfway = {key: (value + expected[key]) / 2 for key, value in whole(masters).items()}
+    assert_close(whole(averages), halfway, 1e-6)
 
-if __name__ == "__main__":
-    main()
+    def output_with(weights):
+        plain = network(BF16)
+        plain.load_state_dict(whole(weights))
+        return plain(batch)
+
+    trained = output_with(model.state_dict())
+    with torch.no_grad():
+        model(batch)
+        with optimizer.ema_weights():
+            assert_same_bits(model(batch), output_with(averages))
+        assert_same_bits(model(batch), trained)
+    optimizer.load_master_state_dict(model, masters)
+    assert_same_bits(whole(optimizer.master_state_dict(model)), whole(masters))
