@@ -15,11 +15,11 @@ AOTITorchError (*handle_from_object)(void*, AtenTensorHandle*) = nullptr;
 using Question = AOTITorchError (*)(AtenTensorHandle, bool*);
 Question is_neg = nullptr, is_inference_tensor = nullptr;
 
-// Older torch has no handles for Python's tensors, so on the versions that _torch_internals.py
-// lists, memory is read instead. A tensor's Python object holds a pointer to its TensorImpl right
-// after its header, and a handle is the address of such a pointer. The TensorImpl points to its
-// storage, and ends in the number of dimensions, the sizes, the strides, a few more numbers and the
-// dispatch keys.
+// Older torch has no such function, and it doubles the host's time. So on the versions that
+// _torch_internals.py lists, memory is read instead. A tensor's Python object holds a pointer to
+// its TensorImpl right after its header, and a handle is the address of such a pointer. The
+// TensorImpl points to its storage, and ends in the number of dimensions, the sizes, the strides, a
+// few more numbers and the dispatch keys.
 constexpr int kStorageWord = 2, kStorageDataWord = 2, kStorageOwnerWord = 4, kStorageBytesWord = 6;
 constexpr int kInlineDims = 5, kWordsAfterStrides = 4;
 struct {
@@ -120,17 +120,14 @@ void bind_to_torch(const Object& facts) {
   tensor_type = facts.attribute(Name("tensor_type")).release();
   parameter_type = facts.attribute(Name("parameter_type")).release();
   scalar_maker = facts.attribute(Name("new_scalar")).release();
-  if (const Object known = facts.attribute(Name("layout"))) {
-    if (learn_layout(known)) return;
-    throw Error{"fused-optim cannot read the tensors of this build of torch; use 2.14 or newer"};
-  }
+  if (const Object known = facts.attribute(Name("layout")); known && learn_layout(known)) return;
   // Looked up by name, so that the library still loads on older torch.
   is_neg = reinterpret_cast<Question>(dlsym(RTLD_DEFAULT, "torch_is_neg"));
   is_inference_tensor = reinterpret_cast<Question>(dlsym(RTLD_DEFAULT, "torch_is_inference"));
   handle_from_object = reinterpret_cast<decltype(handle_from_object)>(
       dlsym(RTLD_DEFAULT, "torch_tensor_from_pyobject"));
   if (!handle_from_object) {
-    throw Error{"fused-optim needs torch_tensor_from_pyobject, which this build of torch lacks"};
+    throw Error{"fused-optim cannot read the tensors of this build of torch; use 2.14 or newer"};
   }
 }
 

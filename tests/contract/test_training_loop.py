@@ -185,6 +185,7 @@ def test_options_from_numpy_and_from_a_config(device, row, source):
 
 
 @each(CLASSES)
+@torch.enable_grad()  # an interrupt can fall inside the exit of no_grad
 def test_ctrl_c_takes_a_step_whole_or_not_at_all(row):
     class Interrupt(BaseException):
         pass

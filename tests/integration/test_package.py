@@ -8,6 +8,7 @@ from pathlib import Path
 
 import interface
 import pytest
+import torch
 from support import ROOT, optim, run_python
 
 
@@ -31,7 +32,7 @@ def test_private_names_of_torch_stay_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|\._(spec|local_tensor|cdata|version)\b")
     sources = Path(optim.__file__).parent.rglob("*.py")
     found = {path.name for path in sources if private.search(path.read_text())}
-    assert found == {"_torch_internals.py"}
+    assert found == {"_torch_internals.py", "_ops.py"}  # the builder writes the second
 
 
 def test_it_is_python_3_9_and_imports_only_torch_and_the_standard_library():
@@ -55,3 +56,21 @@ kernels.get_kernel("org/fused-optim", version=1).AdamW([weight]).step()
 assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(sys.modules)
 """
     assert run_python("-c", script).stderr == ""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="this torch has no shim for Python's tensors"
+)
+def test_a_torch_newer_than_the_tested_ones_is_served_through_its_shim(device):
+    script = """
+import sys, torch, pytest
+real, torch.__version__ = torch.__version__, "2.99.0" + "".join(torch.__version__.partition("+")[1:])
+import support
+assert support.private_module("_torch_internals").torch_facts().layout is None
+torch.__version__ = real
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+    names = ["contract/test_live_state", "contract/test_tensors", "rules/test_function_refusals"]
+    marks = f"not (slow or large) and {'cuda' if device == 'cuda' else 'not cuda'}"
+    run_python("-c", script, "-m", marks, *(f"tests/{name}.py" for name in names))

@@ -42,9 +42,7 @@ class DenseOptimizer(FusedOptimizer):
         if cls.__doc__ and cls.__module__.startswith(f"{__package__}."):
             cls.__doc__ = inspect.cleandoc(cls.__doc__) + textwrap.indent(_SHARED_ARGUMENTS, "    ")
 
-    def step(
-        self, closure: Closure | None = None, *, grad_norm: Number | None = None
-    ) -> Any:
+    def step(self, closure: Closure | None = None, *, grad_norm: Number | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns the closure's loss.
 
         Args:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import has_torch_function_unary
 
-# The tests have run on each of these. Later versions give handles for Python's tensors themselves.
-_VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13")
+# The tests have run on each of these. Any other goes through torch's shim, which is slower.
+_VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 class TensorLayout(NamedTuple):
