@@ -80,9 +80,10 @@ def assert_rounded_once(actual, exact, stochastic=False, terms=0.0):
     )
 
 
-def decode_int8(entry, key):
+def decode_int8(optimizer, entry, key):
     """An 8-bit moment in a checkpoint's entry, by the description in docs/checkpoints.md."""
-    order = entry["block_layout"].tolist()[:-1]
+    order, states = entry["block_layout"].tolist()[:-1], optimizer._rule.states
+    squared = [state.key for state in states if state.is_squared]
 
     def codes_and_scales(name):
         codes, scales = entry[f"{name}_codes"].cpu(), entry[f"{name}_scale"].cpu()
@@ -102,19 +103,21 @@ def decode_int8(entry, key):
         codes, word = codes.view(torch.uint8).long(), scales.view(torch.int32).long()
         return codes, (word & ~0xFFFF) - ((254 - codes) << (16 + (word & 7)))
 
-    if key.endswith("_sq"):
+    if key in squared:
         codes, points = grid_points(key)
         values = points.int().view(torch.float32).double()
         values[codes == 0], values[codes == 255] = 0, torch.inf
         return values
     codes, scales = codes_and_scales(key)
-    if "exp_avg_sq_codes" not in entry:
+    if not squared or any(state.is_normalized for state in states if state.key == key):
         return torch.where(codes == -128, torch.nan, codes * codes.double().abs() * scales)
-    exponent = (grid_points("exp_avg_sq")[1] >> 24 & 127) - 63
+    exponent = (grid_points(squared[0])[1] >> 24 & 127) - 63
     return codes * scales.double() * 2.0 ** exponent.double()
 
 
 def moments(optimizer, key):
     """A moment of every parameter, in whatever format it is."""
     entries = optimizer.state_dict()["state"].values()
-    return [decode_int8(e, key) if "block_layout" in e else wide(e[key]) for e in entries]
+    return [
+        decode_int8(optimizer, e, key) if "block_layout" in e else wide(e[key]) for e in entries
+    ]

@@ -20,11 +20,11 @@ constexpr int count_moments(bool with_optional) {
   return count;
 }
 
-// A bit for each of the first `count` states that is squared.
+// A bit for each of the first `count` states that is of this kind.
 template <class AnyRule>
-constexpr uint32_t squared_states(int count) {
+constexpr uint32_t states_of_kind(State::Kind kind, int count) {
   uint32_t bits = 0;
-  for (int k = 0; k < count; ++k) bits |= (AnyRule::kStates[k].kind == State::kSquared) << k;
+  for (int k = 0; k < count; ++k) bits |= (AnyRule::kStates[k].kind == kind) << k;
   return bits;
 }
 
@@ -52,8 +52,8 @@ struct Kernel : Format {
   using Rule = RuleFor<typename Format::Real>;
   static constexpr int kMoments = Moments;
   static constexpr int kSlots = Moments > 0 ? Moments : 1;  // C++ has no empty arrays
-  static constexpr uint32_t kSquared = squared_states<Rule>(Moments);
-  using Codec = Int8Codec<Moments, kSquared>;
+  static constexpr uint32_t kSquared = states_of_kind<Rule>(State::kSquared, Moments);
+  using Codec = Int8Codec<Moments, kSquared, states_of_kind<Rule>(State::kNormalized, Moments)>;
 
   static_assert(states_are_in_order<Rule>(),
                 "only the last state may be optional, or count rows for a rule that has rows");

@@ -6,8 +6,8 @@
 namespace fused_optim::cpu {
 namespace {
 
-template <int Moments, uint32_t Squared>
-void convert(Int8Codec<Moments, Squared> codec, const BlockArrays& arrays, bool packs) {
+template <int Moments, uint32_t Squared, uint32_t Normalized>
+void convert(Int8Codec<Moments, Squared, Normalized> codec, const BlockArrays& arrays, bool packs) {
   for (int64_t block = 0, first = 0; first < arrays.size; ++block, first += arrays.block_size) {
     const LoopIndex count = smaller(arrays.block_size, arrays.size - first);
     float values[Moments][kBlockSize], scales[Moments];

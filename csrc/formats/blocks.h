@@ -68,7 +68,7 @@ class SquareGrid {
   uint32_t origin_;
 };
 
-// The codes of a signed state whose rule has no squared one. Code c stands for c * |c| * scale,
+// The codes of a signed state that no squared one gives a unit. Code c stands for c * |c| * scale,
 // which is as fine as a linear grid for typical values, and reaches 127 times further down beside
 // an outlier.
 class RootGrid {
@@ -106,9 +106,10 @@ struct WholeBlock {
   static FO_INLINE uint32_t largest(uint32_t value) { return value; }
 };
 
-// Converts a block of all of a rule's moments. `Squared` has a bit for each squared one. `values`
-// and `codes` are indexed by moment and then by element; `noise(moment, element)` gives 16 bits.
-template <int Moments, uint32_t Squared>
+// Converts a block of all of a rule's moments. `Squared` and `Normalized` have a bit for each one
+// of that kind. `values` and `codes` are indexed by moment and then by element; `noise(moment,
+// element)` gives 16 bits.
+template <int Moments, uint32_t Squared, uint32_t Normalized>
 struct Int8Codec {
   template <int N, class Code>
   static FO_INLINE void load(Code* const* codes, const float* scales, LoopIndex count,
@@ -121,7 +122,7 @@ struct Int8Codec {
       FO_INDEPENDENT
       for (LoopIndex i = 0; i < count; ++i) {
         values[k][i] = is_squared(k) ? grid.decode(codes[k][i])
-                       : Squared == 0
+                       : is_root(k)
                            ? RootGrid(scale).decode(codes[k][i])
                            : float(int8_t(codes[k][i])) * scale * units.unit(codes[kUnits][i]);
       }
@@ -132,24 +133,25 @@ struct Int8Codec {
   template <class Lanes, int N, class Noise, class Code>
   static FO_INLINE void store(float (&values)[Moments][N], LoopIndex count, Noise noise,
                               Code* const* codes, float* scales) {
-    if constexpr (Squared == 0) {
-      store_as_roots<Lanes>(values, count, noise, codes, scales);
-    } else {
-      store_with_squares<Lanes>(values, count, noise, codes, scales);
-    }
+    if constexpr (kRoots != 0) store_as_roots<Lanes>(values, count, noise, codes, scales);
+    if constexpr (Squared != 0) store_with_squares<Lanes>(values, count, noise, codes, scales);
   }
 
  private:
   // The first squared moment, which gives the signed ones their units.
   static constexpr int kUnits = Squared == 0 ? 0 : __builtin_ctz(Squared);
 
+  static constexpr uint32_t kRoots = Squared == 0 ? ~0u : Normalized;
+
   static FO_INLINE constexpr bool is_squared(int moment) { return Squared >> moment & 1; }
+  static FO_INLINE constexpr bool is_root(int moment) { return kRoots >> moment & 1; }
 
   template <class Lanes, int N, class Noise, class Code>
   static FO_INLINE void store_as_roots(float (&values)[Moments][N], LoopIndex count, Noise noise,
                                        Code* const* codes, float* scales) {
     FO_UNROLL
     for (int k = 0; k < Moments; ++k) {
+      if (!is_root(k)) continue;
       uint32_t peak = 0;
       FO_INDEPENDENT
       for (LoopIndex i = 0; i < count; ++i) {
@@ -182,7 +184,7 @@ struct Int8Codec {
     const SquareGrid units(scales[kUnits]);
     FO_UNROLL
     for (int k = 0; k < Moments; ++k) {
-      if (is_squared(k)) continue;
+      if (is_squared(k) || is_root(k)) continue;
       uint32_t peak = 0;
       FO_INDEPENDENT
       for (LoopIndex i = 0; i < count; ++i) {

@@ -78,6 +78,7 @@ std::string json(const DeclaredState& state) {
                {"codes", json(state.codes)},
                {"scales", json(state.scales)},
                {"is_squared", json(state.kind == State::kSquared)},
+               {"is_normalized", json(state.kind == State::kNormalized)},
                {"counts_rows", json(state.kind == State::kRowSteps)},
                {"only_with", json(state.only_with)},
                {"only_choice", json(state.only_choice)}});

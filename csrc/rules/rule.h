@@ -55,9 +55,10 @@ constexpr Option choice(const char* key, std::array<const char*, 4> names) {
 struct State {
   // The kind decides how a state is stored in 16 and in 8 bits.
   enum Kind {
-    kSigned,    // any value, such as a momentum
-    kSquared,   // never negative, and its root divides the update
-    kRowSteps,  // how often each row was stepped; the row traversal counts it
+    kSigned,      // grows with the gradient, as a momentum does
+    kNormalized,  // signed, but already divided by the root of a squared state
+    kSquared,     // never negative, and its root divides the update
+    kRowSteps,    // how often each row was stepped; the row traversal counts it
   };
   const char* key;
   Kind kind;

@@ -130,6 +130,25 @@ def test_a_graph_from_before_the_averages_is_refused_by_autograd(device):
         loss.backward()
 
 
+def test_autocast_does_not_keep_the_other_weights(device):
+    model, batch = nn.Linear(4, 4, device=device), torch.randn(4, device=device)
+    optimizer = optim.AdamW(model.parameters(), lr=1.0, ema_decay=1.0)
+    with torch.autocast(device):
+        first = model(batch)
+    train(optimizer)
+    with torch.autocast(device):
+        trained = model(batch)
+        with optimizer.ema_weights():
+            assert_same_bits(model(batch), first)
+        assert_same_bits(model(batch), trained)
+
+
+def test_a_model_without_the_optimizers_parameters_is_refused():
+    model = small_model("cpu", torch.float32)
+    with pytest.raises(ValueError, match="this optimizer's parameters"):
+        optim.AdamW(trainable(model), ema_decay=0.9).ema_state_dict(copy.deepcopy(model))
+
+
 def test_a_load_inside_ema_weights_is_refused(device):
     optimizer = optim.AdamW(make_params(device, BF16, ROWS), ema_decay=0.9, master_weights=True)
     train(optimizer)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import deque
 
 import pytest
 import references
@@ -13,6 +14,7 @@ from support import (
     ROWS,
     assert_close,
     assert_same_bits,
+    exact_weights,
     make_params,
     optim,
     params_of,
@@ -79,6 +81,59 @@ def test_two_optimizers_never_share_a_state_and_hooks_run(device, row):
     train(target)
     assert events == [["param_groups", "state"], 3]
     assert_same_bits(snapshot(source), before)
+
+
+@each(DENSE)
+@pytest.mark.parametrize("option", ["float32_states", "master_int8"])
+def test_a_checkpoint_that_is_kept_can_be_loaded_again(device, row, option):
+    source = trained(row, device, **PRECISIONS[option])
+    saved, before = copy.deepcopy(source.state_dict()), through_a_file(source.state_dict())
+    first = row(twins(params_of(source)))
+    first.load_state_dict(saved)
+    train(first)
+    assert_same_bits(saved, before)
+
+
+@each(DENSE)
+def test_a_rollback_takes_back_what_the_run_turned_on_since(device, row):
+    optimizer = trained(row, device, skip_nonfinite=True)
+    twin, saved = copy.deepcopy(optimizer), through_a_file(optimizer.state_dict())
+    optimizer.param_groups[0].update(max_grad_norm=1.0, ema_decay=0.5, state_dtype=torch.int8, lr=0)
+    train(optimizer)
+    optimizer.load_state_dict(saved)
+    assert_go_on_alike(twin, optimizer)
+
+
+@each(DENSE)
+@pytest.mark.parametrize("options", [{}, PRECISIONS["master"]], ids=str)
+def test_saving_while_the_model_is_in_float32_changes_nothing(device, row, options):
+    optimizer = trained(row, device, **options)
+    twin, model = copy.deepcopy(optimizer), torch.nn.ParameterList(params_of(optimizer))
+    model.float()
+    saved = through_a_file(optimizer.state_dict())
+    early = row(twins(model))
+    early.load_state_dict(saved)
+    model.bfloat16()
+    torch.nn.ParameterList(params_of(early)).bfloat16()
+    assert_same_bits(exact_weights(early), exact_weights(twin))
+    assert_go_on_alike(twin, optimizer)
+
+
+def test_a_programs_own_values_in_a_group_keep_their_types():
+    values = {"dtype": BF16, "size": torch.Size([2]), "queue": deque([1], 4), "range": range(3)}
+    optimizer = optim.AdamW([{"params": make_params("cpu"), **values}])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert {key: repr(optimizer.param_groups[0][key]) for key in values} == {
+        key: repr(value) for key, value in values.items()
+    }
+
+
+def test_a_master_checkpoint_comes_back_from_torch_in_float32(device):
+    ours = trained(optim.AdamW, device, master_weights=True)
+    theirs = resumed(ours, lambda _: torch.optim.AdamW(exact_weights(ours)))
+    back = resumed(theirs, optim.AdamW)
+    train(theirs, back)
+    assert_close(params_of(back), params_of(theirs))
 
 
 def peak_bytes(function, device):

@@ -11,6 +11,7 @@ from support import (
     private_module,
     set_grads,
     snapshot,
+    train,
     twins,
 )
 from table import ALL, BY_LABEL
@@ -138,3 +139,23 @@ def test_opcheck(device):
     assert len(calls) == 2
     for op, arguments in calls:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("cause", ["a refusal", "too many compilations"])
+def test_steps_that_the_compiler_gives_up_on_still_make_their_state(device, cause):
+    def pair():
+        params = make_params(device, shapes=ROWS)
+        compiled, plain = (optim.AdamW(own, ema_decay=0.5) for own in (params, twins(params)))
+        compiled.step = torch.compile(compiled.step, backend="eager")
+        return compiled, plain
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        first = pair()
+        train(*first, steps=1)
+        if cause == "a refusal":
+            with first[0].ema_weights(), pytest.raises(RuntimeError, match="ema_weights"):
+                first[0].step()
+        for _ in range(4):
+            later = pair()
+            train(*later, steps=2)
+            assert_same_bits(*map(snapshot, later))

@@ -121,7 +121,13 @@ def bad_options(row):
             yield from ({key: (*value[:-1], 1.0)}, {key: (-0.1, *value[1:])}, {key: value[1:]})
     yield from ({key: -1.0} for key in ("lr", "weight_decay", "max_grad_norm", "ema_decay"))
     yield from ({key: "false"} for key in ("master_weights", "maximize", "skip_nonfinite"))
-    yield from ({"ema_decay": 1.5}, {"differentiable": True}, {"seed": 0.5}, {"rounding": "up"})
+    yield from (
+        {"ema_decay": 1.5},
+        {"ema_decay": True},
+        {"differentiable": True},
+        {"seed": 0.5},
+        {"rounding": "up"},
+    )
 
 
 @each(CLASSES)

@@ -9,7 +9,7 @@ import pytest
 import references
 import torch
 from pages import recipe
-from routes import ROUTES
+from routes import ROUTES, state_of
 from support import (
     BF16,
     PRECISIONS,
@@ -21,12 +21,14 @@ from support import (
     optim,
     params_of,
     relative_error,
+    set_grads,
     snapshot,
     train,
     twins,
 )
 from table import ALL, BY_LABEL, DENSE, each, each_format
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.checkpoint import CheckpointException, DefaultLoadPlanner
 
 pytestmark = [
@@ -168,3 +170,61 @@ def test_an_average_that_a_checkpoint_lacks_is_not_the_templates(device, source,
     train(optimizer, steps=1)
     expected = [(a + b) / 2 for a, b in zip(params_of(original), params_of(optimizer))]
     assert_close([optimizer.state[p]["ema"] for p in params_of(optimizer)], expected)
+
+
+@each(DENSE)
+@pytest.mark.parametrize("route", ["sharded", "flattened", "full"])
+@pytest.mark.parametrize(
+    "changed",
+    [{"max_grad_norm": None}, {"ema_decay": None}, {"ema_decay": 0.1}, {"state_dtype": BF16}],
+    ids=str,
+)
+def test_the_same_script_resumes_with_the_options_that_its_run_changed(
+    row, route, changed, tmp_path
+):
+    built = {"max_grad_norm": 1.0, "ema_decay": 0.9, "state_dtype": torch.float32}
+    (model, original), (other_model, other) = (build(row, "cpu", BF16, **built) for _ in "ab")
+    train(original, steps=1)
+    original.param_groups[0].update(changed)
+    train(original, steps=1)
+    ROUTES[route].save(model, original, tmp_path)
+    ROUTES[route].load(other_model, other, tmp_path)
+    train(original, other, steps=2)
+    assert_same_bits(snapshot(other), snapshot(original))
+
+
+@each(DENSE)
+@pytest.mark.parametrize("options", [{}, PRECISIONS["master_int8"]], ids=str)
+@pytest.mark.parametrize("saved_steps", [0, 2], ids=["the model alone", "one unused parameter"])
+def test_parameters_without_a_saved_state_start_afresh(row, options, saved_steps, tmp_path):
+    (model, original), (other_model, other) = (
+        build(row, "cpu", BF16, ema_decay=0.5, **options) for _ in "ab"
+    )
+    for _ in range(saved_steps):
+        set_grads(params_of(original)[1:])
+        original.step()
+    state = state_of(model, original) if saved_steps else {"model": model.state_dict()}
+    checkpoint.save(state, checkpoint_id=tmp_path)
+    load_partly(other_model, other, tmp_path)
+    train(original, other, steps=2)
+    assert_same_bits(snapshot(other), snapshot(original))
+
+
+def test_torchs_sgd_loads_partly_after_load_master_state_dict(tmp_path):
+    theirs = saved_run("sharded", tmp_path, torch.optim.SGD, "cpu", BF16, momentum=0.9)
+    model, optimizer = build(optim.SGD, "cpu", BF16, momentum=0.9, master_weights=True)
+    optimizer.load_master_state_dict(model, model.state_dict())
+    load_partly(model, optimizer, tmp_path)
+    train(optimizer, theirs, steps=1)
+    buffers = [references.moments(own, "momentum_buffer") for own in (optimizer, theirs)]
+    assert relative_error(*buffers) < 0.01
+
+
+@each(DENSE)
+def test_the_first_step_of_a_warm_up_is_no_template(row):
+    _, optimizer = build(row, "cpu", BF16)
+    optimizer.param_groups[0]["lr"] = 0.0
+    train(optimizer, steps=1)
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same_bits(snapshot(optimizer), before)

@@ -96,7 +96,7 @@ def contents(optimizer):
         others = {
             k: v.clone() for k, v in entry.items() if not k.startswith((*packed, "block_layout"))
         }
-        decoded = {f"8-bit {key}": references.decode_int8(entry, key) for key in packed}
+        decoded = {f"8-bit {key}": references.decode_int8(optimizer, entry, key) for key in packed}
         result.append({"weight": weight, **others, **decoded})
     return result
 
@@ -183,17 +183,14 @@ def checkpoints_of_a_tensor_parallel_mesh_resume():
 
 
 @on_ranks(2)
-def an_optimizer_built_with_defaults_is_exact_or_refused():
+def all_ranks_refuse_what_an_optimizer_built_with_defaults_would_lose():
     mesh, row = line(), BY_LABEL["AdamW"]
-    resume(mesh, "two", row, "master_int8", "full", is_same_mesh=True, options={})
-    with pytest.raises(ValueError, match="built with"):
-        resume(mesh, "two", row, "master", "broadcast", options={})
-    for name in ("master_int8", "master"):
-        for route in ("sharded", "flattened"):
-            with pytest.raises(
-                (ValueError, checkpoint.CheckpointException), match="built with|Missing key"
-            ):
-                resume(mesh, "two", row, name, route, options={})
+    refusals = ValueError, KeyError, checkpoint.CheckpointException
+    for route in DISTRIBUTED:
+        with pytest.raises(refusals, match="built with|Missing key"):
+            resume(mesh, "two", row, "master_int8", route, options={})
+        with pytest.raises(refusals, match="built with|ema_decay"):
+            resume(mesh, "two", row, "master", route, options={})
 
 
 resume_through_one_file = recipe("docs/distributed.md", "resume_through_one_file")

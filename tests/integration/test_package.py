@@ -65,7 +65,8 @@ assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(sys.modules)
 def test_a_torch_newer_than_the_tested_ones_is_served_through_its_shim(device):
     script = """
 import sys, torch, pytest
-real, torch.__version__ = torch.__version__, "2.99.0" + "".join(torch.__version__.partition("+")[1:])
+real = torch.__version__
+torch.__version__ = "2.99.0" + "".join(real.partition("+")[1:])
 import support
 assert support.private_module("_torch_internals").torch_facts().layout is None
 torch.__version__ = real

@@ -16,7 +16,7 @@ def int8_and_float32(device, gradient, size, steps=200, name="AdamW"):
         params[0].grad = params[1].grad = gradient(step).to(device)
         for optimizer in optimizers:
             optimizer.step()
-    return params, [optimizer.state_dict()["state"][0] for optimizer in optimizers]
+    return params, optimizers
 
 
 @pytest.mark.parametrize("scale", [1e-10, 1e-6, 1e-2, 1, 1e4])
@@ -27,8 +27,8 @@ def test_int8_at_every_scale_and_size(device, name, scale, size):
         device, lambda _: scale * (torch.randn(size) + 0.3), size, name=name
     )
     assert relative_error(params[:1], params[1:]) < 0.04
-    for key in set(exact) - {"step"}:
-        assert relative_error([references.decode_int8(packed, key)], [exact[key]]) < 0.12
+    for key in set(exact.state[params[1]]) - {"step"}:
+        assert relative_error(*(references.moments(own, key) for own in (packed, exact))) < 0.12
 
 
 @pytest.mark.parametrize("outlier", [1e2, 1e5, 1e8])
@@ -48,8 +48,8 @@ def test_int8_zero_blocks_and_zero_elements_stay_zero(device):
     params, (packed, _) = int8_and_float32(device, lambda _: torch.randn(512) * active, 512)
     for values in (
         params[0].cpu(),
-        references.decode_int8(packed, "exp_avg"),
-        references.decode_int8(packed, "exp_avg_sq"),
+        *references.moments(packed, "exp_avg"),
+        *references.moments(packed, "exp_avg_sq"),
     ):
         assert torch.equal(values != 0, active)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -13,12 +15,20 @@ from torch import Tensor
 from . import _dtensor, _native
 from ._options import check_group, needs_norm, plain, state_dtype_of
 from ._rules import RULES, STEP, Rule
-from ._state import loading, saved_groups, saving, template
+from ._state import loading, saved_groups, saving
+from ._state.conversion import step_in
 from ._state.fitting import Fitter, has_own_state, is_capturing
 from ._state.layout import Layout
+from ._state.template import Template
 from ._step.functional import refuse_negative
 from ._step.live import LiveRequest, parameter_name, step_gathered
-from ._torch_internals import TorchOptimizer, add_param_group, is_managed_by_fsdp1, is_watched
+from ._torch_internals import (
+    TorchOptimizer,
+    add_param_group,
+    is_managed_by_fsdp1,
+    is_watched,
+    local,
+)
 from ._types import Closure, Entry, Group, Number, Params
 
 # A loaded state may use the checkpoint's memory, but not that of another optimizer.
@@ -27,6 +37,8 @@ _ALL_OPTIMIZERS: WeakSet[FusedOptimizer] = WeakSet()
 # An option that is newer than release 1 is in a group only where it is set. A distributed
 # checkpoint does not load into an optimizer that has a key which it lacks.
 _ONLY_WHERE_SET = ("ema_decay",)
+
+_never_compiled = functools.cache(torch.compiler.disable)
 
 
 def evaluate(closure: Closure | None) -> Any:
@@ -69,7 +81,9 @@ class FusedOptimizer(TorchOptimizer):
             "grad_norm": None,
             "built_with": [],  # for each group
             "refusal": None,  # why no step may be taken now
+            "borrowed": [],  # the tensors of a checkpoint whose memory the state is using
             "has_stepped": False,
+            "is_in_use": False,  # whether it has been stepped or loaded
             "template": None,  # while the state is one that a distributed checkpoint may fill
             "was_captured": False,
         }
@@ -110,7 +124,12 @@ class FusedOptimizer(TorchOptimizer):
 
     def _adopt_entry(self, entry: Entry, saved_group: Group) -> Entry:
         """A state that another library saved, under this class's keys."""
-        if STEP in entry or self._others_count_steps:
+        if self._others_count_steps:
+            return entry
+        # A partial load fills the moments and leaves the counter, which at 0 says they are new.
+        moments = [entry.get(state.key) for state in self._rule.moments]
+        is_used = any(isinstance(moment, Tensor) and local(moment).any() for moment in moments)
+        if STEP in entry and not (is_used and step_in(entry) == 0):
             return entry
         present = {key: value for key, value in entry.items() if value is not None}
         return {**present, STEP: 1} if has_own_state(present, self._rule) else present
@@ -128,10 +147,16 @@ class FusedOptimizer(TorchOptimizer):
         group["state_dtype"] = state_dtype_of(group)
         self._record["built_with"].append(saved_groups.sticky_options(group))
 
+    def _built_with(self) -> list[Group]:
+        """A program may have appended a group by hand."""
+        known = self._record["built_with"]
+        return known + [{}] * (len(self.param_groups) - len(known))
+
     def _name_tensor(self, key: str, position: int) -> str:
         return parameter_name(self.param_groups, position)
 
     def _fit_states(self) -> None:
+        loading.release(self._record["borrowed"])
         self.state.update(self._fitter.for_step(self.param_groups, self.state, self._name_tensor))
 
     def _refuse_while_blocked(self) -> None:
@@ -139,18 +164,33 @@ class FusedOptimizer(TorchOptimizer):
             raise RuntimeError(self._record["refusal"])
 
     def _take_step(self, mask: Tensor | None, grad_norm: Number | None) -> None:
+        if torch.compiler.is_compiling():
+            self._refuse_while_blocked()
+            self._fit_states_while_compiling()
+            self._record["is_in_use"] = True
+            step_gathered(self._request(mask, grad_norm), self._fitter)
+        # Where torch.compile has given up on this function, it would still compile those that it
+        # calls, and they would make no state. If nobody has imported it, it is not running.
+        elif "torch._dynamo" in sys.modules:
+            _never_compiled(FusedOptimizer._step_eagerly)(self, mask, grad_norm)
+        else:
+            self._step_eagerly(mask, grad_norm)
+
+    def _step_eagerly(self, mask: Tensor | None, grad_norm: Number | None) -> None:
         self._refuse_while_blocked()
         record = self._record
-        if torch.compiler.is_compiling():
-            self._fit_states_while_compiling()
-        else:
-            record["template"] = None
-            if not record["has_stepped"]:
-                self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
-                if not self.state and template.is_made_by(self.param_groups):
-                    record["template"] = template.Template(self._rule)
-                record["has_stepped"] = True
-            record["was_captured"] |= is_capturing()
+        is_first = not (record["has_stepped"] or self.state)
+        if not record["has_stepped"]:
+            self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
+        loading.release(record["borrowed"])
+        record["was_captured"] |= is_capturing()
+        request = self._request(mask, grad_norm)
+        if is_watched() or not _native.step(request):
+            step_gathered(request, self._fitter)
+        template = Template.after_first_step(self._rule, self.param_groups) if is_first else None
+        record.update(has_stepped=True, is_in_use=True, template=template)
+
+    def _request(self, mask: Tensor | None, grad_norm: Number | None) -> LiveRequest:
         if grad_norm is not None:
             grad_norm = _dtensor.whole(plain(grad_norm))
             refuse_negative("grad_norm", grad_norm)
@@ -166,9 +206,8 @@ class FusedOptimizer(TorchOptimizer):
             found_inf=getattr(self, "found_inf", None),
             grad_norm=grad_norm,
         )
-        request.record = record
-        if is_watched() or not _native.step(request):
-            step_gathered(request, self._fitter)
+        request.record = self._record
+        return request
 
     def _refuse_what_fsdp1_breaks(self, measures: bool) -> None:
         for group in self.param_groups:
@@ -195,7 +234,7 @@ class FusedOptimizer(TorchOptimizer):
         return checkpoint
 
     def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
-        return saving.save(packed, self._rule, self.param_groups, self._record["built_with"])
+        return saving.save(packed, self._rule, self.param_groups, self._built_with())
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -213,12 +252,17 @@ class FusedOptimizer(TorchOptimizer):
         groups, readings, unowned = self._read_checkpoint(state_dict)
 
         others = [other for other in _ALL_OPTIMIZERS if other is not self]
+        own = loading.addresses(self.state.values())
         state = loading.make_state(readings, self.state, others, self._record["was_captured"])
+        taken = loading.addresses(state.values()) - own
+        self._record["borrowed"] += loading.borrowed_tensors(
+            state_dict["state"].values(), taken, self._rule
+        )
         saved_groups.reuse_lr_tensors(groups, self.param_groups)
         self.__setstate__(
             {"state": defaultdict(dict, {**state, **unowned}), "param_groups": groups}
         )
-        self._record.update(refusal=None, template=None)
+        self._record.update(refusal=None, template=None, is_in_use=True)
         for hook in post_hooks:
             hook(self)
 
@@ -235,21 +279,25 @@ class FusedOptimizer(TorchOptimizer):
                 "loaded state dict has a different number of parameter groups: "
                 f"expected {len(self.param_groups)}, got {len(state_dict['param_groups'])}"
             )
-        if self._record["template"]:
-            state_dict = self._record["template"].as_filled(state_dict)
         groups, readings, state = [], list[loading.Reading](), dict(state_dict["state"])
+        all_built_with = self._built_with()
+        if template := self._record["template"]:
+            state = template.loaded_part(state)
         for number, (raw, current) in enumerate(zip(state_dict["param_groups"], self.param_groups)):
-            entry, live = None, None
+            entry, live, built_with = None, None, all_built_with[number]
+            # Until it is used, a program may still be setting the optimizer up through its groups.
+            is_set_up = self._record["is_in_use"] and not template
+            asked = built_with if is_set_up else saved_groups.sticky_options(current)
             try:
-                saved = saved_groups.read(raw, current, self._required_keys())
-                group = saved_groups.merge(saved, current, self.defaults)
+                saved = saved_groups.read(raw, current, built_with, self._required_keys())
+                group = saved_groups.merge(saved, current, asked, self.defaults)
                 self._adopt_group(group)
                 check_group(self._rule, group, is_new=False)
                 groups.append(group)
                 for key, param in zip(raw["params"], group["params"]):
                     entry, live = state.pop(key, None) or {}, self.state.get(param, {})
                     adopted = self._adopt_entry(entry, saved) if entry else entry
-                    all_three = saved, current, group
+                    all_three = saved, group, asked
                     readings.append(loading.read_entry(adopted, param, self._rule, all_three, live))
             except (TypeError, ValueError) as error:
                 if isinstance(error, loading.LostInTemplate) and loading.shares_memory(entry, live):

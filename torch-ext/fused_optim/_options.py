@@ -67,6 +67,10 @@ def check_group(rule: Rule, group: Group, is_new: bool) -> None:
     seed = group.get("seed", 0)
     if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
         raise ValueError(f"seed: expected an int of 64 bits, got {seed!r}")
+    if isinstance(group.get("ema_decay"), bool):
+        raise ValueError(
+            f"ema_decay: expected a number in [0, 1] or None, got {group['ema_decay']}"
+        )
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: the kernels record no graph")
     _native.check_group(rule.name, group)

@@ -36,6 +36,7 @@ class State(NamedTuple):
     codes: str
     scales: str
     is_squared: bool
+    is_normalized: bool
     counts_rows: bool
     only_with: str | None
     only_choice: str | None

@@ -143,7 +143,8 @@ class Conversion:
         step = step_in(entry) if found or not layout.moments else 0
         result = {STEP: new_counter(param, step), **self._moments(entry, found, keeps_float32)}
 
-        if layout.has_residual(param):
+        # A model may be in float32 for a moment, and its residuals are still good afterwards.
+        if layout.has_residual(param) or (layout.master_weights and _is_there(entry, RESIDUAL)):
             result[RESIDUAL] = self._residual(entry.get(RESIDUAL))
         if _is_there(entry, AVERAGE):
             result[AVERAGE] = self._like_param(local(entry[AVERAGE]), widened(param))

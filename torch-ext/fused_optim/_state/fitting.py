@@ -49,10 +49,17 @@ def _fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
     ]
     return (
         all(entry.get(key) is not None for key in needed)
-        and (RESIDUAL in entry) == layout.has_residual(param)
+        and (layout.master_weights if RESIDUAL in entry else not layout.has_residual(param))
         and not format_1.is_format_1(entry)
         and _moments_fit(entry, param, layout)
     )
+
+
+def _was_widened(entry: Entry, param: Tensor, layout: Layout) -> bool:
+    """Whether only the parameter has changed, as when a 16-bit model is evaluated in float32."""
+    dtypes = (torch.bfloat16, torch.float16) if layout.state_dtype is None else ()
+    earlier = (torch.empty(0, dtype=dtype, device="meta") for dtype in dtypes)
+    return not is_16_bit(param.dtype) and any(_fits(entry, own, layout) for own in earlier)
 
 
 class Fitter:
@@ -82,7 +89,9 @@ class Fitter:
     def in_place(self, groups: Sequence[Group], state: dict[Tensor, Entry], name: Namer) -> None:
         """Converts the state that there is, one parameter at a time."""
         for position, param, group, layout in self._unfit(groups, state, has_grad=False):
-            if has_own_state(state.get(param), self.rule):
+            if has_own_state(state.get(param), self.rule) and not _was_widened(
+                state[param], param, layout
+            ):
                 state[param] = self._fit(state[param], param, group, layout, name, position)
 
     def _unfit(

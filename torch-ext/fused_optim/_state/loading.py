@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._options import state_dtype_of
 from .._rules import AVERAGE, RESIDUAL, RULES, STEP, Rule
 from .._torch_internals import local
 from .._types import Entry, Group
@@ -28,21 +30,21 @@ class LostInTemplate(ValueError):
     their dtypes, and drops whatever that optimizer has no tensor for."""
 
 
-def _addresses(entries: Iterable[Any]) -> set[int]:
+def addresses(entries: Iterable[Any]) -> set[int]:
     values = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
     tensors = (local(v) for v in values if isinstance(v, Tensor) and v.layout == torch.strided)
     return {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
 
 
 def shares_memory(saved: Any, live: Any) -> bool:
-    return not _addresses([saved]).isdisjoint(_addresses([live]))
+    return not addresses([saved]).isdisjoint(addresses([live]))
 
 
 def _refuse_losses(
-    entry: Entry, param: Tensor, rule: Rule, saved: Group, current: Group, live: Entry
+    entry: Entry, param: Tensor, rule: Rule, saved: Group, merged: Group, asked: Group, live: Entry
 ) -> None:
     """The saved group tells what the entry had when it was saved."""
-    was, now = Layout(rule, saved), Layout(rule, current)
+    was, now = Layout(rule, saved), Layout(rule, asked)
     found = moments_in(entry, rule)
     # Release 1 did not convert the states when an option changed, so its files may disagree.
     is_binding = saved.get(saved_groups.VERSION_KEY, 0) > 1 or shares_memory(entry, live)
@@ -62,7 +64,7 @@ def _refuse_losses(
         return
     was_wide = was.state_dtype == torch.float32 or (not was.state_dtype and was.has_residual(param))
     is_narrow = not is_packed(entry) and any(is_16_bit(entry[s.key].dtype) for s in found)
-    if was_wide and is_narrow and now.state_dtype is None:
+    if was_wide and is_narrow and state_dtype_of(merged) not in (torch.bfloat16, torch.int8):
         raise refuse("float32 states", "state_dtype=torch.float32")
     if is_ours and lost and (option := lost[-1].only_with):
         raise refuse(f"the state {lost[-1].key!r}", f"{option}={saved[option]!r}")
@@ -81,11 +83,14 @@ class Reading(NamedTuple):
 def read_entry(
     entry: Entry, param: Tensor, rule: Rule, groups: tuple[Group, Group, Group], live: Entry
 ) -> Reading:
-    """`groups` are the saved one, the current one, and the one that they merge into."""
-    saved, current, merged = groups
+    """`groups` are the saved one, the merged one, and the options that are asked for."""
+    saved, merged, asked = groups
     layout, is_ours = Layout(rule, merged), saved_groups.VERSION_KEY in saved
     if foreign := sorted(_KNOWN_STATES.intersection(entry).difference(rule.state_keys)):
         raise ValueError(f"expected no state {foreign}; is it from another optimizer?")
+    if param.dtype != torch.bfloat16 and getattr(entry.get(RESIDUAL), "dtype", None) == param.dtype:
+        # torch's optimizer has carried it along, and cast it.
+        entry = {key: value for key, value in entry.items() if key != RESIDUAL}
     if has_own_state(entry, rule):
         if (is_packed(entry) or RESIDUAL in entry) and not is_ours:
             raise ValueError(
@@ -93,14 +98,14 @@ def read_entry(
             )
         # First, because codes that were cast to floats fail the other checks with a worse message.
         if all(isinstance(entry.get(s.key, param), Tensor) for s in rule.moments):
-            _refuse_losses(entry, param, rule, saved, current, live)
+            _refuse_losses(entry, param, rule, saved, merged, asked, live)
         entry = checked(entry, param, rule)
         layout.moment_dtype(param)
     # A checkpoint without a residual says nothing against one that `set_master_weight` has made.
     keeps_residual = RESIDUAL in live and RESIDUAL not in entry and layout.has_residual(param)
     if keeps_residual and (not is_ours or step_in(live) == 0):
         entry = {**entry, RESIDUAL: live[RESIDUAL]}
-    keeps_float32 = not saved_groups.asks_for_another_precision(saved, current)
+    keeps_float32 = not saved_groups.asks_for_another_precision(saved, asked)
     return Reading(param, entry, layout, keeps_float32, is_ours)
 
 
@@ -129,7 +134,7 @@ def _reuse_memory(new: Entry, old: Entry) -> None:
 
 def _convert(reading: Reading, old: Entry, in_use: set[int]) -> Entry:
     param, entry, layout = reading.param, reading.entry, reading.layout
-    own = _addresses([old])
+    own = addresses([old])
 
     def may_keep(tensor: Tensor) -> bool:
         # Where there is an old state, copies take its place one by one, and cost no memory.
@@ -155,7 +160,7 @@ def make_state(
     readings: list[Reading], old_state: dict[Any, Any], others: Iterable[Any], in_place: bool
 ) -> dict[Any, Any]:
     """Empties `old_state` as it goes. No memory is taken from the states of `others`."""
-    in_use = _addresses(entry for other in others for entry in other.state.values())
+    in_use = addresses(entry for other in others for entry in other.state.values())
     state = {}
     for reading in readings:
         old = old_state.pop(reading.param, {})
@@ -165,3 +170,19 @@ def make_state(
         if entry:
             state[reading.param] = entry
     return state
+
+
+def borrowed_tensors(
+    given: Iterable[Any], taken: set[int], rule: Rule
+) -> list[weakref.ref[Tensor]]:
+    """The tensors in a checkpoint's entries whose memory is among `taken`."""
+    entries = (entry for entry in given if isinstance(entry, dict))
+    values = (entry[key] for entry in entries for key in rule.state_keys if key in entry)
+    return [weakref.ref(local(value)) for value in values if addresses([{"": value}]) & taken]
+
+
+def release(borrowed: list[weakref.ref[Tensor]]) -> None:
+    """A checkpoint that its owner still holds gets its own memory, where there is most of it."""
+    while borrowed:
+        if (tensor := borrowed.pop()()) is not None:
+            tensor.data = tensor.to("cpu", copy=True)

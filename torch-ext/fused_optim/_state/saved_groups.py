@@ -14,8 +14,8 @@ from .._rules import is_on
 from .._types import Group
 
 VERSION_KEY, FORMAT_VERSION = "format_version", 2
-# What a group was built with, if the run has changed any of that since.
-BUILT_WITH = "built_with"
+# Marks a group that was built like the one that is to load it, and then changed its options.
+_SAME_SCRIPT = "same_script"
 
 # The options that a constructor's choice keeps on when a checkpoint is loaded, and their defaults.
 _PRECISION = {"rounding": "nearest", "master_weights": False, "state_dtype": None}
@@ -27,24 +27,50 @@ def _is_set(key: str, value: Any) -> bool:
 
 
 def sticky_options(group: Mapping[str, Any]) -> Group:
-    """Those that are set, in a form that compares."""
-    values = {key: plain(group[key]) for key in _STICKY if _is_set(key, group.get(key))}
-    return {key: "tensor" if isinstance(v, Tensor) else v for key, v in values.items()}
+    """Those that are set."""
+    return {key: group[key] for key in _STICKY if _is_set(key, group.get(key))}
 
 
-def save(group: Group, built_with: Group) -> Group:
-    saved = {key: plain(value) for key, value in group.items() if key != BUILT_WITH}
+def _summary(group: Mapping[str, Any]) -> Group:
+    """A limit or a decay only counts as on, because the checkpoint's value wins anyway."""
+    options = sticky_options(group)
+    return {key: plain(value) if key in _PRECISION else True for key, value in options.items()}
+
+
+def _precision(group: Mapping[str, Any]) -> Group:
+    return {key: value for key, value in _summary(group).items() if key in _PRECISION}
+
+
+def _version_of_changed_group(built_with: Group) -> str:
+    return ";".join([str(FORMAT_VERSION), *(f"{k}={v}" for k, v in _summary(built_with).items())])
+
+
+def _saved_value(value: Any, is_ours: bool) -> Any:
+    """Under a program's own keys, only numpy's numbers and a config's containers are replaced."""
+    package = type(value).__module__.partition(".")[0]
+    stays = package in ("builtins", "collections", "torch") or isinstance(value, tuple)
+    is_array = getattr(value, "ndim", 0) > 0
+    return value if not is_ours and (stays or is_array) else plain(value)
+
+
+def save(group: Group, built_with: Group, our_keys: Sequence[str]) -> Group:
+    saved = {key: _saved_value(value, key in our_keys) for key, value in group.items()}
     # Loading writes into the live tensor.
     if isinstance(saved["lr"], Tensor):
         saved["lr"] = saved["lr"].detach().clone()
-    if built_with and built_with != sticky_options(group):
-        saved[BUILT_WITH] = built_with
-    return {**saved, VERSION_KEY: FORMAT_VERSION}
+    saved[VERSION_KEY] = FORMAT_VERSION
+    if built_with.keys() - sticky_options(group) or asks_for_another_precision(group, built_with):
+        # A distributed checkpoint carries only keys that every group has, and splits containers.
+        saved[VERSION_KEY] = _version_of_changed_group(built_with)
+    return saved
 
 
-def read(saved: Group, current: Group, required: Sequence[str]) -> Group:
+def read(saved: Group, current: Group, built_with: Group, required: Sequence[str]) -> Group:
     """The saved options alone, checked for what any optimizer here needs."""
     version = saved.get(VERSION_KEY, FORMAT_VERSION)
+    is_same_script = version == _version_of_changed_group(built_with)
+    if isinstance(version, str) and version.startswith(f"{FORMAT_VERSION};"):
+        version = FORMAT_VERSION
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"{VERSION_KEY}: expected 1 to {FORMAT_VERSION}, got {version!r}; "
@@ -62,38 +88,33 @@ def read(saved: Group, current: Group, required: Sequence[str]) -> Group:
             f"got {len(saved['params'])}"
         )
     group = deepcopy({key: value for key, value in saved.items() if key != "params"})
+    if VERSION_KEY in group:
+        group[VERSION_KEY] = version
+    if is_same_script:
+        group[_SAME_SCRIPT] = True
     if dtype := state_dtype_of(group):
         group["state_dtype"] = dtype
     return group
 
 
-def asks_for_another_precision(saved: Group, current: Group) -> bool:
-    asked, found = (
-        {key: value for key, value in sticky_options(group).items() if key in _PRECISION}
-        for group in (current, saved)
-    )
-    return bool(asked) and asked != found and not _was_changed_by_the_run(saved, current)
+def asks_for_another_precision(saved: Group, asked: Group) -> bool:
+    return _precision(asked) not in ({}, _precision(saved)) and _SAME_SCRIPT not in saved
 
 
-def _was_changed_by_the_run(saved: Group, current: Group) -> bool:
-    """Whether this optimizer was built like the saved one, which then changed its options."""
-    return saved.get(BUILT_WITH) == sticky_options(current)
-
-
-def merge(saved: Group, current: Group, defaults: Group) -> Group:
-    """The checkpoint's options win, as in torch, but what this optimizer has set stays set."""
-    kept = {key: current[key] for key in (*defaults, "param_names") if key in current}
+def merge(saved: Group, current: Group, asked: Group, defaults: Group) -> Group:
+    """The checkpoint's options win, as in torch, but the sticky ones that are `asked` stay set."""
+    keys = [key for key in (*defaults, "param_names") if key in current and key != "ema_decay"]
+    kept = {key: _STICKY[key] if key in sticky_options(current) else current[key] for key in keys}
     group = {**kept, **saved, "params": current["params"], VERSION_KEY: FORMAT_VERSION}
-    group.pop(BUILT_WITH, None)
-    if _was_changed_by_the_run(saved, current):
-        return {key: value for key, value in group.items() if key in saved or key not in _STICKY}
-    for key in sticky_options(current):
+    if group.pop(_SAME_SCRIPT, False):
+        return group
+    for key, value in asked.items():
         if key in _PRECISION or not _is_set(key, saved.get(key)):
-            group[key] = current[key]
+            group[key] = value
     # A precision that names no state_dtype has its usual states, unless those would be narrower.
     is_narrow = state_dtype_of(saved) in (torch.bfloat16, torch.int8)
-    if is_narrow and asks_for_another_precision(saved, current):
-        group["state_dtype"] = current["state_dtype"]
+    if is_narrow and asks_for_another_precision(saved, asked):
+        group["state_dtype"] = asked.get("state_dtype")
     return group
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import torch
@@ -27,7 +28,8 @@ def _contiguous(value: Any) -> Any:
 def _save_entry(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     saved = {k: _contiguous(v) if k in rule.state_keys else v for k, v in entry.items()}
     if not is_packed(entry):
-        return saved
+        # As in torch, a checkpoint has the live entry itself where it can.
+        return entry if all(map(is_, saved.values(), entry.values())) else saved
     # Once spread over runs, scales that belong to other codes could not be told from good ones.
     checked(entry, param, rule)
     order, device = blocks.order_in(entry[BLOCK_LAYOUT], param), local(param).device
@@ -55,7 +57,7 @@ def save(
     """`packed` has the live entries and groups, with numbers in place of the parameters."""
     state, groups = dict(packed["state"]), []
     for number, (group, live) in enumerate(zip(packed["param_groups"], live_groups)):
-        groups.append(saved_groups.save(group, (built_with[number:] or [{}])[0]))
+        groups.append(saved_groups.save(group, built_with[number], rule.group_keys))
         members = [
             (key, param) for key, param in zip(group["params"], live["params"]) if key in state
         ]

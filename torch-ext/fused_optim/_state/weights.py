@@ -25,6 +25,8 @@ def expect_settable(name: str, value: Any, param: Tensor) -> None:
 def _named_tensors(model: torch.nn.Module, needed: Collection[Tensor]) -> dict[str, Any]:
     named = model.state_dict(keep_vars=True)
     found = set(map(id, named.values()))
+    if needed and not any(param in needed for param in model.parameters()):
+        raise ValueError("model: expected one with this optimizer's parameters, got another")
     for name, param in model.named_parameters():
         if param in needed and id(param) not in found:
             raise ValueError(f"model: expected its state_dict to hold {name} itself, got a copy")
@@ -81,6 +83,7 @@ def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         for param, source in sources.items():
             local(param).detach().copy_(local(source))
         increment_version(list(sources))
+        torch.clear_autocast_cache()
         # After a forward without a backward, FSDP2 would go on using the weights that it gathered.
         for module in fsdp_modules() if _dtensor.has_dtensors(set(map(type, sources))) else ():
             module.reshard()

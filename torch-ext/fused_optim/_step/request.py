@@ -19,7 +19,7 @@ Columns = dict[str, Sequence[Any]]
 
 def name_in_lists(key: str, index: int) -> str:
     """A tensor as a function's caller knows it, such as exp_avgs[2]."""
-    return f"{'state_step' if key == 'step' else key}s[{index}]"
+    return f"{'state_step' if key == 'step' else key.removesuffix('s')}s[{index}]"
 
 
 @dataclass

@@ -21,6 +21,7 @@ class SGD(DenseOptimizer):
         dampening: the share of the gradient that does not enter the buffer.
         weight_decay: added to the gradient as an L2 penalty.
         nesterov: look ahead along the momentum.
+        differentiable: must be False.
     """
 
     _rule_name = "sgd"
@@ -38,6 +39,7 @@ class SGD(DenseOptimizer):
         maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,
+        differentiable: bool = False,
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
