@@ -23,6 +23,7 @@ from ._state.template import Template
 from ._step.functional import refuse_negative
 from ._step.live import LiveRequest, parameter_name, step_gathered
 from ._torch_internals import (
+    COMPILER_MODULE,
     TorchOptimizer,
     add_param_group,
     is_managed_by_fsdp1,
@@ -171,7 +172,7 @@ class FusedOptimizer(TorchOptimizer):
             step_gathered(self._request(mask, grad_norm), self._fitter)
         # Where torch.compile has given up on this function, it would still compile those that it
         # calls, and they would make no state. If nobody has imported it, it is not running.
-        elif "torch._dynamo" in sys.modules:
+        elif COMPILER_MODULE in sys.modules:
             _never_compiled(FusedOptimizer._step_eagerly)(self, mask, grad_norm)
         else:
             self._step_eagerly(mask, grad_norm)

@@ -17,6 +17,9 @@ from torch.overrides import has_torch_function_unary
 # The tests have run on each of these. Any other goes through torch's shim, which is slower.
 _VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
+# Nothing public tells whether torch.compile is in use without importing it, which takes a second.
+COMPILER_MODULE = "torch._dynamo"
+
 
 class TensorLayout(NamedTuple):
     """What the library needs to find a tensor's handle and dispatch keys, and to check both."""
