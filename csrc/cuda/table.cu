@@ -52,6 +52,10 @@ __global__ void __launch_bounds__(kWarp) plan_step(const __grid_constant__ Uploa
     }
     next += __popc(varying);
   }
+  // Blocks read a plan in whole words, so its padding must be written too.
+  for (int word = lane; word < sizeof(Plan) / sizeof(uint32_t); word += kWarp) {
+    reinterpret_cast<uint32_t*>(task.plan_bytes)[word] = 0;
+  }
   __syncthreads();
   if (lane != 0) return;
 

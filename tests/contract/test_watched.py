@@ -105,6 +105,7 @@ def test_an_error_under_a_mode_still_names_the_parameter(row):
         optimizer.step()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @each(CLASSES)
 def test_jit_trace_is_refused(row):

@@ -20,6 +20,9 @@ _VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "
 # Nothing public tells whether torch.compile is in use without importing it, which takes a second.
 COMPILER_MODULE = "torch._dynamo"
 
+# torch is removing its tracer piece by piece.
+is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)
+
 
 class TensorLayout(NamedTuple):
     """What the library needs to find a tensor's handle and dispatch keys, and to check both."""
@@ -73,7 +76,7 @@ def is_watched() -> bool:
         # Nothing public tells of these two.
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or is_jit_tracing()
     )
 
 

@@ -19,7 +19,7 @@ from .. import _native
 from .._ops import add_op_namespace_prefix, ops
 from .._options import plain
 from .._rules import BLOCK_LAYOUT, RULES, STEP
-from .._torch_internals import has_kernel, local
+from .._torch_internals import has_kernel, is_jit_tracing, local
 from .request import Columns, Request, name_in_lists
 
 _step_op, _norm_op = ops.step.default, ops.grad_norm.default
@@ -76,7 +76,7 @@ def _rebuild(node: Any, lists: dict[str, Iterator[Any]]) -> Any:
 
 
 def _refuse_jit_trace() -> None:
-    if not torch.compiler.is_compiling() and torch.jit.is_tracing():
+    if not torch.compiler.is_compiling() and is_jit_tracing():
         raise RuntimeError("torch.jit.trace cannot record fused-optim's kernels; use torch.compile")
 
 
