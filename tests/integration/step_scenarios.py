@@ -316,6 +316,28 @@ def selective_adam_on_sharded_rows():
         optimizer.step(mask[:8])
 
 
+@on_ranks(1, 2)
+def rows_of_a_replaced_parameter_change_ranks():
+    rows = torch.tensor([6, -1, 0, 0, 3], device=DEVICE)
+    for width, options in (
+        (128, PRECISIONS["master_int8"]),
+        (5, {"master_weights": True, "ema_decay": 0.5}),
+    ):
+        twin = randn((7, width), DEVICE, BF16)
+        param = distribute_tensor(twin.clone(), line(), [Shard(0)])
+        pair = [optim.AdamW([own], **options) for own in (param, twin)]
+        set_grads([param], [twin])
+        pair[1].step()
+        param.copy_(distribute_tensor(twin, line(), [Shard(0)]))
+        pair[0].load_state_dict(pair[1].state_dict())
+        new = distribute_tensor(twin[rows], line(), [Shard(0)])
+        pair[0].replace_parameter(param, new, rows)
+        pair[1].replace_parameter(twin, twin[rows], rows)
+        assert_same_bits(*(whole(own.state_dict()["state"]) for own in pair))
+        new.grad = torch.ones_like(new)
+        pair[0].step()
+
+
 @on_ranks(2)
 def two_pipeline_stages_share_a_norm():
     alone, rank = network(), dist.get_rank()

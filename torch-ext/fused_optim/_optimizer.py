@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -16,6 +16,7 @@ from . import _dtensor, _native
 from ._options import check_group, needs_norm, plain, state_dtype_of
 from ._rules import RULES, STEP, Rule
 from ._state import loading, saved_groups, saving
+from ._state import rows as row_states
 from ._state.conversion import step_in
 from ._state.fitting import Fitter, has_own_state, is_capturing
 from ._state.layout import Layout
@@ -147,6 +148,37 @@ class FusedOptimizer(TorchOptimizer):
         group = self.param_groups[-1]
         group["state_dtype"] = state_dtype_of(group)
         self._record["built_with"].append(saved_groups.sticky_options(group))
+
+    def replace_parameter(self, old: Tensor, new: Tensor, rows: Tensor | Sequence[int]) -> None:
+        """Puts `new` in the place of `old`, with the state of chosen rows, in any precision.
+
+        It densifies, prunes, reorders, or grows a vocabulary. With DTensors, all ranks call it.
+
+        Args:
+            old: a parameter of this optimizer.
+            new: a parameter with rows of the same shape, or `old` itself after its data changed.
+            rows: for each row of `new`, the row of `old` whose state it gets, or -1 for a new one.
+        """
+        self._refuse_while_blocked()
+        places = {
+            id(param): (group, index)
+            for group in self.param_groups
+            for index, param in enumerate(group["params"])
+        }
+        if id(old) not in places:
+            raise ValueError("old: expected a parameter of this optimizer, got another tensor")
+        if not isinstance(new, Tensor) or not new.is_leaf or (new is not old and id(new) in places):
+            raise ValueError("new: expected a leaf tensor that is not yet in this optimizer")
+        (group, index), entry = places[id(old)], self.state.get(old, {})
+        layout = Layout(self._rule, group)
+        before = row_states.as_it_was(old, entry, layout)
+        rows = row_states.checked_rows(rows, before, new)
+        if has_own_state(entry, self._rule):
+            entry = row_states.state_for(new, before, entry, layout, rows, new is not old)
+        group["params"][index] = new
+        self.state.pop(old, None)
+        if entry:
+            self.state[new] = entry
 
     def _built_with(self) -> list[Group]:
         """A program may have appended a group by hand."""

@@ -25,7 +25,7 @@ def _contiguous(value: Any) -> Any:
     return _dtensor.like(value, local(value).contiguous(), value.shape)
 
 
-def _save_entry(entry: Entry, param: Tensor, rule: Rule) -> Entry:
+def save_entry(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     saved = {k: _contiguous(v) if k in rule.state_keys else v for k, v in entry.items()}
     if not is_packed(entry):
         # As in torch, a checkpoint has the live entry itself where it can.
@@ -66,5 +66,5 @@ def save(
         pairs = [(param, state[key]) for key, param in members]
         if layout.state_dtype is None and _has_widened_moments(pairs, layout):
             groups[-1]["state_dtype"] = "float32"
-        state.update({key: _save_entry(state[key], param, rule) for key, param in members})
+        state.update({key: save_entry(state[key], param, rule) for key, param in members})
     return {**packed, "state": state, "param_groups": groups}
