@@ -25,16 +25,24 @@ def adam(p, g, states, t, *, lr, betas, eps, weight_decay, decoupled=True, skip_
     return [torch.where(moved, *pair) for pair in zip(after, before)] if skip_zero else after
 
 
-def selective(p, g, states, t, visible, *, lr, betas, eps, weight_decay, corrected=True):
-    """`t` is a number, or a tensor with a count for each row."""
+def selective(
+    p, g, states, t, visible, *, lr, betas, eps, weight_decay, corrected=True, decoupled=False
+):
+    """`t` is a number, or has a count for each row. The second moment may have a value for each."""
     by_row = (-1, *[1] * (p.dim() - 1))
     t = t.view(by_row) if torch.is_tensor(t) else t
-    g = g + weight_decay * p
+    g, shrink = (g, 1 - lr * weight_decay) if decoupled else (g + weight_decay * p, 1)
+    is_per_row = states[1].dim() < p.dim()
+    squares = (g * g).flatten(1).mean(1).view(by_row) if is_per_row else g * g
+    old_v = states[1].view(by_row) if is_per_row else states[1]
     m = betas[0] * states[0] + (1 - betas[0]) * g
-    v = betas[1] * states[1] + (1 - betas[1]) * g * g
+    v = betas[1] * old_v + (1 - betas[1]) * squares
     factor = (1 - betas[1] ** t) ** 0.5 / (1 - betas[0] ** t) if corrected else 1
-    after = [p - lr * factor * m / (v.sqrt() + eps), m, v]
-    return [torch.where(visible.view(by_row), *pair) for pair in zip(after, [p, *states])]
+    after = [p * shrink - lr * factor * m / (v.sqrt() + eps), m, v]
+    p, m, v = (
+        torch.where(visible.view(by_row), *pair) for pair in zip(after, [p, states[0], old_v])
+    )
+    return [p, m, v.view(states[1].shape)]
 
 
 def adan(p, g, states, t, *, lr, betas, eps, weight_decay, no_prox=False):

@@ -46,9 +46,7 @@ FORMATS = [
     *((torch.bfloat16, options) for options in PRECISIONS.values()),
 ]
 ROW_FORMATS = [
-    (dtype, options)
-    for dtype, options in FORMATS
-    if "master_weights" not in options and options.get("state_dtype") in (None, torch.float32)
+    (dtype, options) for dtype, options in FORMATS if options.get("state_dtype") != torch.int8
 ]
 
 

@@ -43,6 +43,7 @@ _VARIANTS = [
     Row("AMSGrad", optim.AdamW, {"amsgrad": True}),
     Row("MomentumSGD", optim.SGD, {"momentum": 0.9}),
     Row("PerRowAdam", optim.SelectiveAdam, {"bias_correction": "per_row"}),
+    Row("RowWiseAdam", optim.SelectiveAdam, {"second_moment": "per_row"}),
 ]
 _EXPORTS = {name: getattr(optim, name) for name in optim.__all__}
 CLASSES = [Row(name, cls, {}) for name, cls in _EXPORTS.items() if isinstance(cls, type)]

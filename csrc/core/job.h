@@ -18,9 +18,20 @@ enum Array {
   kMask,
   kRowIndex,
   kArrayCount,
+  // Rows have no 8-bit moments, so these take the places of the scales.
+  kRowSquare = kScale,
+  kLrScale,
 };
 
-// One parameter. Its arrays are dense and in the same order; complex numbers count as two.
+// In elements, and for complex numbers in their parts.
+struct RowStrides {
+  int64_t row, column;
+  FO_INLINE int64_t at(int64_t r, int64_t c) const { return r * row + c * column; }
+  bool operator==(const RowStrides&) const = default;
+};
+
+// One parameter. Unless `is_strided`, its arrays are dense and in the same order. Complex numbers
+// count as two.
 struct Job {
   void* arrays[kArrayCount];
   int64_t size;
@@ -28,7 +39,8 @@ struct Job {
   uint64_t noise_stream;
 
   // For the row traversal only.
-  int64_t width;
+  RowStrides weight_strides, state_strides, grad_strides;
+  int64_t rows, width;
   int64_t candidates;  // rows, or the entries of a sparse gradient
   int32_t tile_rows;   // on the CPU
 
@@ -39,7 +51,8 @@ struct Job {
   bool aligned;       // all element arrays start on 16 bytes
   bool derives_mask;  // the mask starts at zero, and a nonzero gradient sets it
   uint8_t grad_bytes;
-  uint8_t padding[2];
+  bool is_strided;
+  uint8_t padding[1];
 
   template <class T>
   FO_INLINE T* array(int which) const {
@@ -64,6 +77,13 @@ struct NormInput {
   int64_t size;
   uint32_t first_tile;
   StorageId storage;
+};
+
+// A gradient that may have hidden rows, which count as zeros.
+struct MaskedNormInput : NormInput {
+  const uint8_t* mask;  // without one, the gradient is dense
+  int64_t width;
+  RowStrides strides;
 };
 
 // Where a sum of squares goes.

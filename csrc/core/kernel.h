@@ -15,7 +15,8 @@ template <class AnyRule>
 constexpr int count_moments(bool with_optional) {
   int count = 0;
   for (const State& state : AnyRule::kStates) {
-    count += state.kind != State::kRowSteps && (with_optional || !state.only_with);
+    count += state.kind != State::kRowSteps &&
+             (with_optional || !(state.only_with || state.per_row_with));
   }
   return count;
 }
@@ -53,6 +54,7 @@ struct Kernel : Format {
   static constexpr int kMoments = Moments;
   static constexpr int kSlots = Moments > 0 ? Moments : 1;  // C++ has no empty arrays
   static constexpr uint32_t kSquared = states_of_kind<Rule>(State::kSquared, Moments);
+  static constexpr bool kHasRowSquares = Rule::kByRows && Moments < count_moments<Rule>(true);
   using Codec = Int8Codec<Moments, kSquared, states_of_kind<Rule>(State::kNormalized, Moments)>;
 
   static_assert(states_are_in_order<Rule>(),

@@ -1,4 +1,4 @@
-// Which rows the row traversal visits.
+// Which rows the row traversal visits, and where their elements lie.
 #pragma once
 
 #include "job.h"
@@ -7,26 +7,27 @@ namespace fused_optim {
 
 // Candidates index the gradient's rows. Unless that is sparse, they are the parameter's rows too.
 struct RowSelection {
-  const uint8_t* mask;
-  const int64_t* row_indices;
-  int64_t size, width;
+  const uint8_t* mask;         // null if it hides nothing
+  const int64_t* row_indices;  // of a sparse gradient; the first of equal ones has their sum
+  int64_t rows;
 
-  explicit FO_INLINE RowSelection(const Job& job)
-      : mask(static_cast<const uint8_t*>(job.arrays[kMask])),
-        row_indices(static_cast<const int64_t*>(job.arrays[kRowIndex])),
-        size(job.size),
-        width(job.width) {}
+  static FO_INLINE RowSelection of(const Job& job) {
+    return {static_cast<const uint8_t*>(job.arrays[kMask]),
+            static_cast<const int64_t*>(job.arrays[kRowIndex]), job.rows};
+  }
 
   FO_INLINE int64_t row(int64_t candidate) const {
     return row_indices ? row_indices[candidate] : candidate;
   }
 
+  // The host cannot check indices on a GPU without waiting for it.
+  FO_INLINE bool shows(int64_t row) const {
+    return uint64_t(row) < uint64_t(rows) && (!mask || mask[row]);
+  }
+
   FO_INLINE bool is_visible(int64_t candidate) const {
-    if (!row_indices) return mask[candidate];
-    // The host cannot check indices on a GPU without waiting for it.
-    const uint64_t index = uint64_t(row_indices[candidate]);
-    const bool inside = index < uint64_t(size) && index * uint64_t(width) < uint64_t(size);
-    return inside && (!mask || mask[index]);
+    const bool repeats = row_indices && candidate > 0 && row(candidate - 1) == row(candidate);
+    return !repeats && shows(row(candidate));
   }
 };
 

@@ -96,8 +96,20 @@ struct Span {
   // Element i is element `first + i * stride` of its tensor, modulo 2^32.
   uint32_t first;
   uint32_t stride;
+  const typename K::Real* lr_scales = nullptr;  // one for each element, if `kScalesLr`
+
+  static constexpr bool kScalesLr = K::Rule::kByRows && Cells::kCanScaleLr;
 
   FO_INLINE uint32_t index(LoopIndex i) const { return first + uint32_t(i) * stride; }
+  FO_INLINE decltype(auto) plan_at(LoopIndex i, const PlanFor<K>& plan) const {
+    if constexpr (kScalesLr) {
+      PlanFor<K> own = plan;
+      own.rule.scale_lr(lr_scales[i]);
+      return own;
+    } else {
+      return (plan);
+    }
+  }
   FO_INLINE uint32_t residual(LoopIndex i) const { return K::kHasResidual ? residuals[i] : 0; }
 };
 
@@ -110,8 +122,9 @@ FO_INLINE void update_elements(const Span<K, Cells>& span, Moments& moments, Loo
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) before.moments[k] = moments[k][i];
 
-    const Stored<K> after = round_to_store(load_and_apply<MaySkip>(before, span.grads[i], plan),
-                                           plan.noise, span.index(i));
+    const Stored<K> after =
+        round_to_store(load_and_apply<MaySkip>(before, span.grads[i], span.plan_at(i, plan)),
+                       plan.noise, span.index(i));
     span.weights[i] = after.weight;
     if constexpr (K::kHasResidual) span.residuals[i] = after.residual;
     FO_UNROLL

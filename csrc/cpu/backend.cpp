@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "core/plan.h"
+#include "core/row_states.h"
 #include "kernels.h"
 
 namespace fused_optim::cpu {
@@ -76,43 +76,47 @@ class TileQueue {
   int64_t elements_ = 0;
 };
 
-// Derives the mask from the gradient and advances the rows' counters, as far as the job asks for
-// it. The first slice of a row does so for the whole row.
-void select_rows(const Job& job, int64_t index) {
+// Derives the mask from the gradient and advances the rows' own states, as far as the job has them.
+// The first slice of a row does so for the whole row.
+template <class K>
+void prepare_rows(const Job& job, const PlanFor<K>& plan, int64_t index) {
   const RowTile tile = RowTile::at(job, uint32_t(index));
   if (tile.first_column != 0) return;
-  const RowSelection selection(job);
-  float* row_steps = job.array<float>(kRowStep);
+  const RowSelection selection = RowSelection::of(job);
   for (int64_t i = tile.first_candidate; i < tile.first_candidate + tile.rows; ++i) {
     if (job.derives_mask) {
       visit_grad_bits(job, [&](auto any) {
-        const auto* grads = job.array<decltype(any)>(kGrad) + i * job.width;
-        for (int64_t column = 0; column < job.width; ++column) any |= grads[column];
+        const auto* grads = job.array<decltype(any)>(kGrad) + job.grad_strides.at(i, 0);
+        const int64_t stride = job.grad_strides.column;
+        for (int64_t column = 0; column < job.width; ++column) any |= grads[column * stride];
         job.array<uint8_t>(kMask)[i] = is_nonzero(any);
       });
     }
-    if (row_steps && selection.is_visible(i)) {
-      row_steps[selection.row(i)] = next_step(row_steps[selection.row(i)]);
-    }
+    if (!(K::kHasRowSquares || job.arrays[kRowStep]) || !selection.is_visible(i)) continue;
+    const int64_t row = selection.row(i);
+    advance_row<K>(job, plan, row,
+                   K::kHasRowSquares ? sum_row_squares<K>(job, plan, i, row, 0, 1) : 0);
   }
 }
 
-template <class Plan, bool ByRows>
-void step_with(Batch& batch, const Controls& controls, Threads threads) {
+// `prepare` is null for a rule that steps every element.
+template <class Plan>
+void step_with(Batch& batch, const Controls& controls, Threads threads,
+               void (*prepare)(const Job&, const Plan&, int64_t)) {
   std::vector<Job>& jobs = batch.jobs;
   std::vector<Plan> plans;
   plans.reserve(jobs.size());
   TileQueue queue;
-  bool selects_rows = false;
+  bool has_row_work = false;
   for (size_t i = 0; i < jobs.size(); ++i) {
     Job& job = jobs[i];
     plans.push_back(Plan::make(job, *batch.settings[i], controls));
-    const int64_t tiles = ByRows ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
-    queue.add(plans[i].skipped ? 0 : tiles, ByRows ? job.candidates * job.width : job.size);
-    selects_rows |= job.derives_mask || job.arrays[kRowStep];
+    const int64_t tiles = prepare ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
+    queue.add(plans[i].skipped ? 0 : tiles, prepare ? job.candidates * job.width : job.size);
+    has_row_work |= job.derives_mask || job.arrays[kRowStep] || job.arrays[kRowSquare];
   }
-  if (ByRows && selects_rows) {
-    queue.run(threads, [&](size_t i, int64_t tile, int64_t) { select_rows(jobs[i], tile); });
+  if (prepare && has_row_work) {
+    queue.run(threads, [&](size_t i, int64_t tile, int64_t) { prepare(jobs[i], plans[i], tile); });
   }
   const TileKernel kernel = chosen().kernels->find(batch.kernel);
   queue.run(threads, [&](size_t i, int64_t tile, int64_t) { kernel(jobs[i], &plans[i], tile); });
@@ -125,11 +129,25 @@ const char* instruction_set() { return chosen().name; }
 void step(Batch& batch, const Controls& controls, Threads threads) {
   Rules::visit_kernel(batch.kernel, [&](auto kernel) {
     using K = decltype(kernel);
-    step_with<PlanFor<K>, K::Rule::kByRows>(batch, controls, threads);
+    if constexpr (K::Rule::kByRows) {
+      step_with<PlanFor<K>>(batch, controls, threads, prepare_rows<K>);
+    } else {
+      step_with<PlanFor<K>>(batch, controls, threads, nullptr);
+    }
   });
 }
 
-double sum_of_squares(const std::vector<NormInput>& inputs, Threads threads) {
+void sum_duplicates(const Duplicates& duplicates, Threads threads) {
+  TileQueue queue;
+  queue.add(duplicates.chunks(), duplicates.count * duplicates.width);
+  for (const int pass : {0, 1}) {
+    queue.run(threads, [&](size_t, int64_t chunk, int64_t) {
+      duplicates.run_pass(pass, chunk, 0, duplicates.width);
+    });
+  }
+}
+
+double sum_of_squares(const std::vector<MaskedNormInput>& inputs, Threads threads) {
   TileQueue queue;
   for (const NormInput& input : inputs) queue.add(ceil_div(input.size, kTileElements), input.size);
   // A sum per tile, added in order, does not depend on which thread took which.

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/job.h"
+#include "core/duplicates.h"
 
 namespace fused_optim::cpu {
 
@@ -16,7 +16,9 @@ const char* instruction_set();
 
 void step(Batch& batch, const Controls& controls, Threads threads);
 
-double sum_of_squares(const std::vector<NormInput>& inputs, Threads threads);
+double sum_of_squares(const std::vector<MaskedNormInput>& inputs, Threads threads);
+
+void sum_duplicates(const Duplicates& duplicates, Threads threads);
 
 // A rule's moments as float32 values, and as codes with a scale for every `block_size` of them.
 struct BlockArrays {

@@ -10,7 +10,7 @@ using TileKernel = void (*)(const Job& job, const void* plan, int64_t tile);
 
 struct Kernels {
   TileKernel (*find)(KernelId id);
-  double (*sum_of_squares)(const NormInput& input, int64_t tile);
+  double (*sum_of_squares)(const MaskedNormInput& input, int64_t tile);
 };
 
 extern const Kernels kBaseline;

@@ -15,6 +15,7 @@ struct __attribute__((packed, may_alias)) Unaligned {
 };
 
 struct InMemory {
+  static constexpr bool kCanScaleLr = true;
   template <class T>
   using For = T;
   template <class T>
@@ -34,9 +35,16 @@ FO_INLINE void prefetch(const T* array, int64_t first, LoopIndex count) {
   }
 }
 
+// Where a span begins in each kind of array, and which element of its tensor that is.
+struct SpanStart {
+  int64_t weight, state, grad, element;
+  static FO_INLINE SpanStart dense(int64_t first) { return {first, first, first, first}; }
+};
+
 template <class K>
-FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, LoopIndex count) {
-  prefetch(job.array<typename K::Weight::Bits>(kWeight), first, count);
+FO_INLINE void prefetch_span(const Job& job, SpanStart start, LoopIndex count) {
+  const int64_t first = start.state, first_grad = start.grad;
+  prefetch(job.array<typename K::Weight::Bits>(kWeight), start.weight, count);
   if (K::kHasNarrowGrad && job.narrow_grad) {
     prefetch(job.array<typename K::NarrowGrad::Bits>(kGrad), first_grad, count);
   } else {
@@ -49,19 +57,21 @@ FO_INLINE void prefetch_span(const Job& job, int64_t first, int64_t first_grad, 
   if constexpr (K::kHasResidual) prefetch(job.array<uint16_t>(kResidual), first, count);
 }
 
-// The weights of a job from `first` on, without their gradients and moments.
+// The weights of a job from `start` on, without their gradients and moments.
 template <class K>
-FO_INLINE Span<K, InMemory> weights_from(const Job& job, int64_t first) {
+FO_INLINE Span<K, InMemory> weights_from(const Job& job, SpanStart start) {
   Span<K, InMemory> span{};
-  span.weights = job.array<Unaligned<typename K::Weight::Bits>>(kWeight) + first;
-  if constexpr (K::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + first;
+  span.weights = job.array<Unaligned<typename K::Weight::Bits>>(kWeight) + start.weight;
+  if constexpr (K::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + start.state;
   return span;
 }
 
-// At most kBlockSize elements. With 8-bit states, `first` is the start of a block.
+// At most kBlockSize elements. With 8-bit states, they begin a block. A rule that goes by rows
+// needs `lr_scales`.
 template <class K, bool MaySkip>
-FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, int64_t first,
-                           int64_t first_grad, LoopIndex count) {
+FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, SpanStart start, LoopIndex count,
+                           const typename K::Real* lr_scales = nullptr) {
+  const int64_t first = start.state, first_grad = start.grad;
   using Real = typename K::Real;
   using NarrowGrad = typename K::NarrowGrad;
   const bool narrow = K::kHasNarrowGrad && job.narrow_grad;
@@ -74,10 +84,11 @@ FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, int64_t first
   }
 
   float scales[K::kSlots];
-  Span<K, InMemory> span = weights_from<K>(job, first);
+  Span<K, InMemory> span = weights_from<K>(job, start);
+  span.lr_scales = lr_scales;
   span.grads = grads;
   span.scales = scales;
-  span.first = uint32_t(first);
+  span.first = uint32_t(start.element);
   span.stride = 1;
   FO_UNROLL
   for (int k = 0; k < K::kMoments; ++k) {

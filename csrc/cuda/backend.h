@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/job.h"
+#include "core/duplicates.h"
 
 namespace fused_optim::cuda {
 
@@ -24,6 +24,8 @@ int64_t step_workspace_bytes(size_t jobs);
 Error step(Batch& batch, const Controls& controls, Queue queue);
 
 int64_t norm_workspace_bytes(size_t inputs);
-Error norm(const std::vector<NormInput>& inputs, const NormOutput& output, Queue queue);
+Error norm(const std::vector<MaskedNormInput>& inputs, const NormOutput& output, Queue queue);
+
+Error sum_duplicates(const Duplicates& duplicates, void* stream);
 
 }  // namespace fused_optim::cuda

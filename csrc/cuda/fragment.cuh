@@ -67,8 +67,9 @@ struct Fragment {
   Pack<Real, N> grads;
 
   template <class Access>
-  __device__ __forceinline__ void load(const Arrays<K>& from, Access access) {
-    weights = access.load(from.weights);
+  __device__ __forceinline__ void load(const Arrays<K>& from, const Access& of_weights,
+                                       const Access& access) {
+    weights = of_weights.load(from.weights);
     if constexpr (K::kHasResidual) residuals = access.load(from.residuals);
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) moments[k] = access.load(from.moments[k]);
@@ -95,9 +96,18 @@ struct Fragment {
     update<N, BlockLanes<kBlockSize / N>, MaySkip>(span, N, plan);
   }
 
+  // Steps element `i` alone, which is element `index` of its tensor.
+  __device__ __forceinline__ void step_one(int i, const PlanFor<K>& plan, uint32_t index) {
+    Span<K, InRegisters> span{weights.at + i, residuals.at + i, grads.at + i, {}, scales, index, 1};
+    FO_UNROLL
+    for (int k = 0; k < K::kMoments; ++k) span.moments[k] = moments[k].at + i;
+    update<1, WholeBlock, false>(span, 1, plan);
+  }
+
   template <class Access>
-  __device__ __forceinline__ void store(const Arrays<K>& to, Access access) const {
-    access.store(to.weights, weights);
+  __device__ __forceinline__ void store(const Arrays<K>& to, const Access& of_weights,
+                                        const Access& access) const {
+    of_weights.store(to.weights, weights);
     if constexpr (K::kHasResidual) access.store(to.residuals, residuals);
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) access.store(to.moments[k], moments[k]);

@@ -1,7 +1,6 @@
-// The usual case of the row traversal. Each lane reads the mask for a word of elements. Its warp
+// The update of the row traversal. Each lane reads the mask for a word of elements. Its warp
 // then steps the words with something visible, a few at a turn, with a lane for each 16-byte pack.
-#include "rows.cuh"
-#include "warp_step.cuh"
+#include "row_pack.cuh"
 
 namespace fused_optim::cuda {
 namespace {
@@ -10,16 +9,18 @@ namespace {
 constexpr int kWord = 32;
 
 // A bit for each of the tile's elements in the word that starts at `first`.
-__device__ uint32_t visible_bits(const uint8_t* mask, const RowTile& tile, int first) {
+// `is_visible` takes a row of the tile.
+template <class IsVisible>
+__device__ uint32_t visible_bits(IsVisible is_visible, const RowTile& tile, int first) {
   if (first >= tile.elements) return 0;
-  const int count = smaller(kWord, tile.elements - first), row = tile.row_of(first);
-  const uint8_t* visible = mask + row;
-  uint32_t bits = __ldg(visible) ? ~0u : 0;
+  const int count = smaller(kWord, tile.elements - first);
+  int row = tile.row_of(first);
+  uint32_t bits = is_visible(row) ? ~0u : 0;
   // Each later row decides all bits from its own first on.
 #pragma unroll 4
   for (int start = tile.first_element_of(row + 1) - first; start < count; start += tile.columns) {
     const uint32_t from_start = ~0u << start;
-    bits = __ldg(++visible) ? bits | from_start : bits & ~from_start;
+    bits = is_visible(++row) ? bits | from_start : bits & ~from_start;
   }
   return bits & ~0u >> (kWord - count);
 }
@@ -32,9 +33,14 @@ __device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, in
   if (own < tile.rows() && row < rows_left) prefetch_sector(mask + row);
 }
 
-template <class K>
-__global__ void __launch_bounds__(kRowThreads, (WarpShape<K>::kWidest == 4 ? kMostResident : 768) /
-                                                   kRowThreads) masked_step(const Table table) {
+template <class K, bool IsPlain>
+constexpr int kResidentThreads = !IsPlain                     ? 640
+                                 : WarpShape<K>::kWidest == 4 ? kMostResident
+                                                              : 768;
+
+template <class K, bool IsPlain>
+__global__ void __launch_bounds__(kRowThreads, kResidentThreads<K, IsPlain> / kRowThreads)
+    masked_step(const Table table) {
   constexpr int kPack = WarpShape<K>::kPack;
   constexpr int kLanesPerWord = kWord / kPack, kWordsPerTurn = kWarp / kLanesPerWord;
   const Task& task = table.find(blockIdx.x);
@@ -45,9 +51,15 @@ __global__ void __launch_bounds__(kRowThreads, (WarpShape<K>::kWidest == 4 ? kMo
   const int turn = lane / kWordsPerTurn, warp = threadIdx.x / kWarp;
   const int own_first =
       ((turn * (kRowThreads / kWarp) + warp) * kWordsPerTurn + lane % kWordsPerTurn) * kWord;
-  const uint8_t* mask = job.array<uint8_t>(kMask) + tile.first_candidate;
-  prefetch_later_mask(mask, tile, job.candidates - tile.first_candidate);
-  const uint32_t own_bits = visible_bits(mask, tile, own_first);
+  const RowSelection selection = RowSelection::of(job);
+  const uint8_t* mask = selection.mask + tile.first_candidate;
+  if (IsPlain || (selection.mask && !selection.row_indices)) {
+    prefetch_later_mask(mask, tile, job.candidates - tile.first_candidate);
+  }
+  const auto is_visible = [&](int row) -> bool {
+    return IsPlain ? __ldg(mask + row) : selection.is_visible(tile.first_candidate + row);
+  };
+  const uint32_t own_bits = visible_bits(is_visible, tile, own_first);
 
   const auto plan = task.plan<PlanFor<K>>();
   const Arrays<K> arrays(job);
@@ -67,7 +79,9 @@ __global__ void __launch_bounds__(kRowThreads, (WarpShape<K>::kWidest == 4 ? kMo
     const int first = __shfl_sync(kAllLanes, own_first, owner) + offset;
     const uint32_t chosen = __shfl_sync(kAllLanes, own_bits, owner) >> offset & ((1u << kPack) - 1);
     if (from_own == 0 || chosen == 0) continue;
-    if (first + kPack <= whole_end) {
+    if constexpr (!IsPlain) {
+      step_row_pack<K>(job, arrays, plan, tile, first, chosen);
+    } else if (first + kPack <= whole_end) {
       step_pack<false>(arrays, plan, Chosen<kPack, true>{tile.start + first, chosen});
     } else {
       step_pack<false>(arrays, plan, Chosen<kPack, false>{tile.start + first, chosen});
@@ -77,11 +91,14 @@ __global__ void __launch_bounds__(kRowThreads, (WarpShape<K>::kWidest == 4 ? kMo
 
 }  // namespace
 
-RowKernel masked_kernel(KernelId id) {
+RowKernel masked_kernel(KernelId id, bool is_plain) {
   RowKernel found = nullptr;
   Rules::visit_kernel(id, [&](auto kernel) {
     using K = decltype(kernel);
-    if constexpr (K::Rule::kByRows) found = masked_step<K>;
+    if constexpr (K::Rule::kByRows) {
+      found = masked_step<K, false>;
+      if constexpr (!K::kHasRowSquares) found = is_plain ? masked_step<K, true> : found;
+    }
   });
   return found;
 }

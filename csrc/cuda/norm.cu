@@ -19,15 +19,30 @@ struct InputsHeader {
   int count;
 };
 
-template <size_t Bytes>
+// Masks make an input larger, so a norm without any takes plain NormInputs.
+template <size_t Bytes, class Input>
 struct Inputs {
-  static constexpr size_t kCapacity = (Bytes - sizeof(InputsHeader)) / sizeof(NormInput);
+  static constexpr size_t kCapacity = (Bytes - sizeof(InputsHeader)) / sizeof(Input);
   InputsHeader header;
-  NormInput at[kCapacity];
+  Input at[kCapacity];
 };
 
-template <class Storage, class Real>
-__device__ double sum_tile(const NormInput& input, uint32_t tile) {
+// Hidden elements are zero.
+template <class Bits, int N>
+__device__ Pack<Bits, N> load_visible(const MaskedNormInput& input, int64_t first) {
+  int64_t row = first / input.width, column = first - row * input.width;
+  Pack<Bits, N> pack;
+  FO_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const bool counts = first + i < input.size && input.mask[row];
+    pack.at[i] = counts ? static_cast<const Bits*>(input.data)[input.strides.at(row, column)] : 0;
+    if (++column == input.width) column = 0, ++row;
+  }
+  return pack;
+}
+
+template <class Storage, class Real, class Input>
+__device__ double sum_tile(const Input& input, uint32_t tile) {
   using Bits = typename Storage::Bits;
   constexpr int kPack = 16 / sizeof(Bits), kTile = kTileBytes / sizeof(Bits);
   const Bits* data = static_cast<const Bits*>(input.data) + int64_t(tile) * kTile;
@@ -36,10 +51,18 @@ __device__ double sum_tile(const NormInput& input, uint32_t tile) {
 
   Pack<Bits, kPack> packs[kPacksPerThread];
   const auto first = [](int u) { return (u * kThreads + int(threadIdx.x)) * kPack; };
-  if (whole) {
+  bool is_masked = false;
+  if constexpr (std::is_same_v<Input, MaskedNormInput>) {
+    is_masked = input.mask;
+    FO_UNROLL
+    for (int u = 0; u < kPacksPerThread; ++u) {
+      if (is_masked) packs[u] = load_visible<Bits, kPack>(input, int64_t(tile) * kTile + first(u));
+    }
+  }
+  if (!is_masked && whole) {
     FO_UNROLL
     for (int u = 0; u < kPacksPerThread; ++u) packs[u] = Whole<kPack>{first(u)}.load(data);
-  } else {
+  } else if (!is_masked) {
     FO_UNROLL
     for (int u = 0; u < kPacksPerThread; ++u) {
       packs[u] = Interleaved<kPack, 1>{first(u), count - first(u)}.load(data);
@@ -57,14 +80,14 @@ __device__ double sum_tile(const NormInput& input, uint32_t tile) {
   return sum;
 }
 
-template <class Storage>
-__device__ __noinline__ double sum_tile_in_double(const NormInput input, uint32_t tile) {
+template <class Storage, class Input>
+__device__ __noinline__ double sum_tile_in_double(const Input input, uint32_t tile) {
   return sum_tile<Storage, double>(input, tile);
 }
 
 // Squares can overflow float32 where their root does not. They are then summed again.
-template <class Storage>
-__device__ double sum_without_overflow(const NormInput& input, uint32_t tile) {
+template <class Storage, class Input>
+__device__ double sum_without_overflow(const Input& input, uint32_t tile) {
   const double sum = sum_tile<Storage, float>(input, tile);
   return sum == INFINITY ? sum_tile_in_double<Storage>(input, tile) : sum;
 }
@@ -84,9 +107,9 @@ __device__ double sum_over_block(double value) {
   return value;
 }
 
-template <size_t Bytes>
+template <size_t Bytes, class Input>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    sum_squares(const __grid_constant__ Inputs<Bytes> inputs) {
+    sum_squares(const __grid_constant__ Inputs<Bytes, Input> inputs) {
   const InputsHeader& header = inputs.header;
   // Backwards, which leaves the gradients that the update reads first in the cache.
   const uint32_t block = gridDim.x - 1 - blockIdx.x;
@@ -101,7 +124,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   double sum = 0;
   for (uint32_t number = begin; number < end; ++number) {
     while (index + 1 < header.count && inputs.at[index + 1].first_tile <= number) ++index;
-    const NormInput& input = inputs.at[index];
+    const Input& input = inputs.at[index];
     const uint32_t tile = number - input.first_tile;
     sum += input.storage == StorageId::kFloat32    ? sum_without_overflow<Float32>(input, tile)
            : input.storage == StorageId::kBFloat16 ? sum_without_overflow<BFloat16>(input, tile)
@@ -127,36 +150,44 @@ int64_t element_bytes(StorageId storage) {
   return storage == StorageId::kFloat64 ? 8 : storage == StorageId::kFloat32 ? 4 : 2;
 }
 
-}  // namespace
-
-int64_t norm_workspace_bytes(size_t inputs) {
-  return ceil_div(inputs, Inputs<kArgumentBytes>::kCapacity) * kMaxBlocks * sizeof(double);
-}
-
-Error norm(const std::vector<NormInput>& all, const NormOutput& output, Queue queue) {
+template <class Input>
+Error norm_of(const std::vector<MaskedNormInput>& all, const NormOutput& output, Queue queue) {
   auto* const sums = static_cast<double*>(queue.workspace);
   int sum_count = 0;
-  Inputs<kArgumentBytes> inputs;
+  Inputs<kArgumentBytes, Input> inputs;
   for (size_t first = 0; first < all.size(); first += inputs.kCapacity) {
     const int count = int(smaller(all.size() - first, inputs.kCapacity));
     uint32_t tiles = 0;
     for (int i = 0; i < count; ++i) {
-      NormInput& input = inputs.at[i] = all[first + i];
+      Input& input = inputs.at[i] = all[first + i];
       input.first_tile = tiles;
       tiles += uint32_t(ceil_div<int64_t>(input.size * element_bytes(input.storage), kTileBytes));
     }
     if (tiles == 0) continue;
     inputs.header = {sums + sum_count, tiles, ceil_div(tiles, kMaxBlocks), count};
     const uint32_t blocks = ceil_div(tiles, inputs.header.tiles_per_block);
-    const size_t bytes = sizeof(InputsHeader) + count * sizeof(NormInput);
+    const size_t bytes = sizeof(InputsHeader) + count * sizeof(Input);
     const cudaError_t error = visit_argument_size(bytes, [&](auto size) {
-      return launch(sum_squares<size()>, blocks, kThreads, queue.stream,
-                    reinterpret_cast<const Inputs<size()>&>(inputs));
+      return launch(sum_squares<size(), Input>, blocks, kThreads, queue.stream,
+                    reinterpret_cast<const Inputs<size(), Input>&>(inputs));
     });
     if (error != cudaSuccess) return describe(error);
     sum_count += int(blocks);
   }
   return describe(launch(finish_norm, 1, kFinishThreads, queue.stream, sums, sum_count, output));
+}
+
+}  // namespace
+
+int64_t norm_workspace_bytes(size_t inputs) {
+  return ceil_div(inputs, Inputs<kArgumentBytes, MaskedNormInput>::kCapacity) * kMaxBlocks *
+         sizeof(double);
+}
+
+Error norm(const std::vector<MaskedNormInput>& all, const NormOutput& output, Queue queue) {
+  const bool has_masks = std::any_of(all.begin(), all.end(), [](auto& own) { return own.mask; });
+  return has_masks ? norm_of<MaskedNormInput>(all, output, queue)
+                   : norm_of<NormInput>(all, output, queue);
 }
 
 }  // namespace fused_optim::cuda

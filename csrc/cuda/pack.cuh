@@ -11,6 +11,7 @@ struct Pack {
 };
 
 struct InRegisters {
+  static constexpr bool kCanScaleLr = false;
   template <class T>
   using For = Word<T>;
   template <class T>

@@ -45,7 +45,7 @@ class RowTile {
 
 using RowKernel = void (*)(Table);
 
-// For dense gradients and one step counter per tensor.
-RowKernel masked_kernel(KernelId kernel);
+// `is_plain` promises a mask, dense arrays and gradients, and one plan for all elements.
+RowKernel masked_kernel(KernelId kernel, bool is_plain);
 
 }  // namespace fused_optim::cuda

@@ -23,7 +23,7 @@ __device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor
   using Shape = WarpShape<K>;
   Fragment<K, Shape::kPack> fragment;
   const uint64_t block = uint64_t(access.first) / kBlockSize;
-  fragment.load(arrays, access);
+  fragment.load(arrays, access, access);
   if constexpr (K::kBlockwise) {
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) {
@@ -34,7 +34,7 @@ __device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor
 
   if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
   fragment.template step<MaySkip>(plan, access);
-  fragment.store(arrays, access);
+  fragment.store(arrays, access, access);
   if constexpr (K::kBlockwise) {
     __syncwarp();  // every lane has read the old scales
     if (inside && threadIdx.x % Shape::kLanes == 0) {

@@ -50,16 +50,16 @@ using RowFormats = FormatList<
     Format<BFloat16,           BFloat16,           BFloat16>,
     Format<BFloat16,           Float32,            BFloat16>,
     Format<StochasticBFloat16, StochasticBFloat16, BFloat16>,
-    Format<StochasticBFloat16, Float32,            BFloat16>>;
+    Format<StochasticBFloat16, Float32,            BFloat16>,
+    Format<Float32,            StochasticBFloat16, Float32>,
+    Format<BFloat16,           StochasticBFloat16, BFloat16>,
+    Format<MasterBFloat16,     Float32,            BFloat16>,
+    Format<MasterBFloat16,     StochasticBFloat16, BFloat16>>;
 
 using DenseFormats = RowFormats::With<
-    Format<Float32,            StochasticBFloat16, Float32>,
     Format<Float32,            Int8Blocks,         Float32>,
-    Format<BFloat16,           StochasticBFloat16, BFloat16>,
     Format<BFloat16,           Int8Blocks,         BFloat16>,
     Format<StochasticBFloat16, Int8Blocks,         BFloat16>,
-    Format<MasterBFloat16,     Float32,            BFloat16>,
-    Format<MasterBFloat16,     StochasticBFloat16, BFloat16>,
     Format<MasterBFloat16,     Int8Blocks,         BFloat16>>;
 // clang-format on
 

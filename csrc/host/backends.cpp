@@ -79,7 +79,14 @@ void run_batch(Device device, Batch& batch, const Controls& controls,
 #endif
 }
 
-void run_norm(Device device, const std::vector<NormInput>& inputs, const NormOutput& output) {
+void run_duplicates(Device device, const Duplicates& duplicates) {
+  if (device.is_cpu()) return cpu::sum_duplicates(duplicates, torch_threads);
+#ifdef CUDA_KERNEL
+  on_gpu(device, [&] { return cuda::sum_duplicates(duplicates, current_stream(device)); });
+#endif
+}
+
+void run_norm(Device device, const std::vector<MaskedNormInput>& inputs, const NormOutput& output) {
   if (device.is_cpu()) return output.write(cpu::sum_of_squares(inputs, torch_threads));
 #ifdef CUDA_KERNEL
   const Handle workspace = allocate_bytes(cuda::norm_workspace_bytes(inputs.size()), device);

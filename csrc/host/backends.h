@@ -1,7 +1,7 @@
 // Runs work on the backend of a device: torch's threads on the CPU, the current stream on a GPU.
 #pragma once
 
-#include "core/job.h"
+#include "core/duplicates.h"
 #include "tensor.h"
 
 namespace fused_optim::host {
@@ -17,6 +17,8 @@ Handle step_workspace(Device device, size_t most_jobs);
 
 void run_batch(Device device, Batch& batch, const Controls& controls, const Handle& workspace);
 
-void run_norm(Device device, const std::vector<NormInput>& inputs, const NormOutput& output);
+void run_norm(Device device, const std::vector<MaskedNormInput>& inputs, const NormOutput& output);
+
+void run_duplicates(Device device, const Duplicates& duplicates);
 
 }  // namespace fused_optim::host

@@ -29,6 +29,8 @@ Declaration declare(int index) {
   for (const State& state : AnyRule::kStates) {
     const std::string key = state.key;
     rule.states.push_back({state, Name(key), Name(key + "_codes"), Name(key + "_scale")});
+    if (state.per_row_with)
+      rule.per_row_option = kFirstOwnOption + index_of_option<AnyRule>(state.per_row_with);
     if (state.only_with) rule.last_state_with.emplace(state.only_with);
   }
   for (const char* key : AnyRule::kNotBuilt) rule.not_built.emplace_back(key);
@@ -81,7 +83,8 @@ std::string json(const DeclaredState& state) {
                {"is_normalized", json(state.kind == State::kNormalized)},
                {"counts_rows", json(state.kind == State::kRowSteps)},
                {"only_with", json(state.only_with)},
-               {"only_choice", json(state.only_choice)}});
+               {"only_choice", json(state.only_choice)},
+               {"per_row_with", json(state.per_row_with)}});
 }
 
 std::string json(const Declaration& rule) {

@@ -35,6 +35,7 @@ struct Declaration {
   std::vector<Name> not_built;
   std::optional<Name> skips_with;
   std::optional<Name> last_state_with;  // the option that an optional state depends on
+  int per_row_option = -1;  // the one that gives the last moment a single value for each row
 };
 
 const Declaration& find_rule(const Object& name);

@@ -67,7 +67,7 @@ bool has_last_state(const Declaration& rule, const Object& dict, const Label& bl
 }  // namespace
 
 const Group& GroupReader::read(const Object& dict, const Label& blank) {
-  static const Name kSeed("seed");
+  static const Name kSeed("seed"), kLrScale("lr_scale");
   if (!dict.is_a(&PyDict_Type)) Label{"group"}.refuse("a dict", dict.type_name(), PyExc_TypeError);
   for (size_t index = 0; index < rule_.options.size(); ++index) {
     Object value = dict.find(rule_.options[index].name);
@@ -79,6 +79,13 @@ const Group& GroupReader::read(const Object& dict, const Label& blank) {
   last_.seed = seed ? seed.integer() : 0;
   last_.averages = bool(last_values_[kEmaDecay]);
   last_.states = int(rule_.states.size()) - !has_last_state(rule_, dict, blank);
+  if (rule_.by_rows) {
+    last_.has_row_squares =
+        rule_.per_row_option >= 0 && last_.options[rule_.per_row_option].value != 0;
+    // timm's schedulers keep a number under this key, and apply it themselves.
+    const Object scale = dict.find(kLrScale);
+    last_.lr_scale = is_tensor(scale) ? scale : Object();
+  }
   refuse_what_is_not_built(dict, blank);
   return last_;
 }
@@ -87,14 +94,9 @@ void GroupReader::refuse_what_is_not_built(const Object& dict, const Label& blan
   for (const Name& key : rule_.not_built) {
     if (is_turned_on(dict, key, blank)) refuse_not_built(labelled(blank, key.text), rule_.name);
   }
-  for (const SharedOption option : {kMaxGradNorm, kSkipNonfinite, kEmaDecay, kMasterWeights}) {
-    if (rule_.by_rows && (option == kEmaDecay ? last_.averages : last_.is_on(option))) {
-      refuse_not_built(labelled(blank, rule_.options[option].label), rule_.name);
-    }
-  }
-  if (rule_.by_rows && last_.state_dtype() > StateDtype::kFloat32) {
-    const std::string dtype = kSharedOptions[kStateDtype].choices[int(last_.state_dtype())];
-    refuse_not_built(labelled(blank, "state_dtype=torch." + dtype), rule_.name);
+  if (rule_.by_rows && (last_.averages || last_.state_dtype() == StateDtype::kInt8)) {
+    static const std::string kAverages = "ema_decay", kPacks = "state_dtype=torch.int8";
+    refuse_not_built(labelled(blank, last_.averages ? kAverages : kPacks), rule_.name);
   }
   // Rounding a block anew would move the elements that are to stay.
   if (last_.state_dtype() == StateDtype::kInt8 && rule_.skips_with &&

@@ -21,6 +21,8 @@ struct Group {
   uint64_t seed = 0;
   int states = 0;  // how many of the rule's are in use
   bool averages = false;
+  bool has_row_squares = false;
+  Object lr_scale;
 };
 
 class GroupReader {

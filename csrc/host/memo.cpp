@@ -100,7 +100,7 @@ bool Memo::takes_the_new_gradients() {
   for (size_t index = 0; index < memo.parameters.size(); ++index) {
     const Parameter& parameter = request_.parameters[index];
     KnownParameter& earlier = memo.parameters[index];
-    if (!parameter.grad || !(circumstances_of(parameter) == earlier.circumstances)) return false;
+    if (!(circumstances_of(parameter) == earlier.circumstances)) return false;
     const Tensor& grad = *parameter.grad;
     if (!are_next(grad.sizes, grad.dim) || !are_next(grad.strides, grad.dim)) return false;
     if (earlier.block_layout && !are_next(earlier.block_layout, grad.dim + 1)) return false;

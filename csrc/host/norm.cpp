@@ -5,6 +5,7 @@
 
 #include "backends.h"
 #include "dtypes.h"
+#include "row_gradients.h"
 
 namespace fused_optim::host {
 namespace {
@@ -12,19 +13,29 @@ namespace {
 // Gradients that are summed in one go: the dense ones of a device, or one that must be copied.
 struct Part {
   Device device;
-  std::vector<NormInput> inputs;
+  std::vector<MaskedNormInput> inputs;
   const Tensor* to_copy;
 };
 
-std::vector<Part> divide(const std::vector<const Tensor*>& grads, bool& is_double) {
+std::vector<Part> divide(const std::vector<const Tensor*>& grads, const Masks& masks,
+                         bool& is_double) {
   std::vector<Part> parts{{grads.empty() ? Device::cpu() : grads[0]->device, {}, nullptr}}, copied;
-  for (const Tensor* grad : grads) {
-    const NormInput input{grad->data, grad->numel * (grad->is_complex() ? 2 : 1), 0,
-                          storage_of(*grad)};
+  for (size_t index = 0; index < grads.size(); ++index) {
+    const Tensor* grad = grads[index];
+    const int64_t size = grad->numel * (grad->is_complex() ? 2 : 1);
+    MaskedNormInput input{{grad->data, size, 0, storage_of(*grad)}, nullptr, 0, {}};
+    bool is_in_place = grad->is_dense();
+    if (!masks.empty() && masks[index] && size > 0) {
+      const auto strides = grad->misaligned ? std::nullopt : row_strides_of(*grad, 1, grad->dim);
+      input.mask = masks[index];
+      input.width = size / grad->sizes[0];
+      input.strides = strides.value_or(RowStrides{input.width, 1});
+      is_in_place = strides.has_value();
+    }
     is_double |= input.storage == StorageId::kFloat64;
     // A lazy sign changes no norm, and lazy zeros have no data.
     if (!grad->data && grad->lazy) continue;
-    if (!grad->is_dense() || grad->misaligned) {
+    if (!is_in_place || grad->misaligned) {
       copied.push_back({grad->device, {input}, grad});
       continue;
     }
@@ -39,9 +50,10 @@ std::vector<Part> divide(const std::vector<const Tensor*>& grads, bool& is_doubl
 
 }  // namespace
 
-Object measure_norm(const std::vector<const Tensor*>& grads, const Given& grad_scale) {
+Object measure_norm(const std::vector<const Tensor*>& grads, const Given& grad_scale,
+                    const Masks& masks) {
   bool is_double = false;
-  std::vector<Part> parts = divide(grads, is_double);
+  std::vector<Part> parts = divide(grads, masks, is_double);
 
   // The sum passes from part to part, and ends in the first.
   std::optional<Tensor> sum;

@@ -10,7 +10,8 @@ struct Names {
   Name grad_scale{"grad_scale"}, found_inf{"found_inf"}, grad_norm{"grad_norm"};
   Name narrow_states{"narrow_states"}, name_tensor{"name_tensor"}, name_option{"name_option"};
   Name commit{"commit"}, params{"params"}, param{"param"}, grad{"grad"}, noise_id{"noise_id"};
-  Name clone{"clone"}, entry{"entry"}, check{"check"};
+  Name clone{"clone"}, entry{"entry"}, check{"check"}, to_dense{"to_dense"};
+  Name spread_over_a_row{"spread_over_a_row"};
 };
 
 const Names& names() {
@@ -23,12 +24,12 @@ const Names& names() {
 Request::Request(const Object& request)
     : rule(find_rule(request.attribute(names().rule))),
       claims(!request.attribute(names().columns)),
-      shared_mask(request.attribute(names().mask)),
       unscales(request.attribute(names().grad_scale)),
       allows_narrow_states(request.attribute(names().narrow_states).is_true()),
       request_(request),
       columns_(request.attribute(names().columns)),
       state_(request.attribute(names().state)),
+      masks_(request.attribute(names().mask)),
       entries_(columns_ ? columns_.find(names().entry) : Object()),
       tensor_namer_(request.attribute(names().name_tensor)),
       option_namer_(request.attribute(names().name_option)),
@@ -67,6 +68,7 @@ bool Request::gather() {
     if (entries_ && grads.back() && !take_shards(params[position], grads.back())) return false;
   }
 
+  norm_ = request_.attribute(name.grad_norm);
   parameters.reserve(params.size());
   for (size_t position = 0; position < params.size(); ++position) {
     prefetch_after(grads, position);
@@ -82,7 +84,6 @@ bool Request::gather() {
     if (value) control = read_number(value, {key.text.c_str()}, nullptr, claims);
     return true;
   };
-  norm_ = request_.attribute(name.grad_norm);
   return read_control(name.grad_scale, grad_scale) && read_control(name.found_inf, found_inf) &&
          read_control(name.grad_norm, grad_norm);
 }
@@ -98,26 +99,43 @@ bool Request::take_shards(Object& param, Object& grad) {
 void Request::add_parameter(int64_t position, const Group& group, Object param, Object grad) {
   const Label name = label("grad", position);
   TensorObject tensor = claims.expect(std::move(grad), name);
+  const Object mask = rule.by_rows ? mask_of(position, group) : Object();
+  const Label owner = label("param", position);
   if (is_sparse(tensor)) {
     if (!rule.by_rows) name.refuse("a dense tensor", "a sparse one; SelectiveAdam steps those");
-    parameters.push_back({position, group, std::move(param), nullptr, tensor.object()});
-    return;
+    if (mask.raw() != &_Py_TrueStruct) {
+      const auto [rows, values] =
+          row_gradients_.of_sparse(tensor.object(), mask, mask && measures(), name, owner);
+      parameters.push_back({position, group, std::move(param), values, &rows_.emplace_back(rows)});
+      return;
+    }
+    tensor = TensorObject(request_.call(names().to_dense, tensor.object()));
   }
   const Tensor* held = &claims.hold(std::move(tensor), name);
   // A copy holds the values, but unscaled ones could not be written back through it.
   if (held->lazy && !(unscales && held->data)) {
     held = &claims.hold(TensorObject(held->source.object().call(names().clone)), name);
   }
-  parameters.push_back({position, group, std::move(param), held, {}});
+  const Rows* rows =
+      rule.by_rows ? &rows_.emplace_back(row_gradients_.of_dense(*held, mask, owner)) : nullptr;
+  parameters.push_back({position, group, std::move(param), held, rows});
+}
+
+bool Request::measures() const {
+  return !norm_ &&
+         std::ranges::any_of(groups_, [](const Group& group) { return group.needs_norm(); });
 }
 
 void Request::measure() {
-  const auto needs_norm = [](const Group& group) { return group.needs_norm(); };
-  if (norm_ || std::none_of(groups_.begin(), groups_.end(), needs_norm)) return;
+  if (!measures()) return;
   std::vector<const Tensor*> grads;
+  Masks masks;
   grads.reserve(parameters.size());
-  for (const Parameter& parameter : parameters) grads.push_back(parameter.grad);
-  norm_ = measure_norm(grads, grad_scale);
+  for (const Parameter& parameter : parameters) {
+    grads.push_back(parameter.grad);
+    if (parameter.rows) masks.push_back(parameter.rows->is_sparse ? nullptr : parameter.rows->mask);
+  }
+  norm_ = measure_norm(grads, grad_scale, masks);
   grad_norm = read_number(norm_, {"grad_norm"}, nullptr, claims);
 }
 
@@ -156,7 +174,17 @@ void Request::check_in_python() const {
   if (entries_) request_.call(names().check);
 }
 
-Object Request::own_mask() const { return is_live() ? Object() : cell(names().mask, visited_); }
+Object Request::mask_of(int64_t position, const Group& group) const {
+  if (columns_ && columns_.find(names().mask)) return cell(names().mask, position);
+  return !masks_ || is_tensor(masks_) ? masks_ : masks_[&group - groups_.data()];
+}
+
+const Tensor& Request::spread_over_a_row(const Object& lr_scale, const Parameter& parameter) {
+  const Object name =
+      Object::owned(Py_BuildValue("s", label("lr_scale", parameter.position).text().c_str()));
+  const Object row = request_.call(names().spread_over_a_row, lr_scale, parameter.param, name);
+  return claims.claim(row, label("lr_scale", parameter.position), false);
+}
 
 uint64_t Request::noise_id() const {
   const Object id = is_live() ? Object() : cell(names().noise_id, visited_);

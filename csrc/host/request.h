@@ -5,7 +5,10 @@
 // the states' columns there may be one of whole entries, and then any tensor may be a DTensor.
 #pragma once
 
+#include <deque>
+
 #include "group.h"
+#include "row_gradients.h"
 
 namespace fused_optim::host {
 
@@ -14,8 +17,8 @@ struct Parameter {
   int64_t position;  // among all parameters of the groups
   const Group& group;
   Object param;
-  const Tensor* grad;  // null if it is sparse
-  Object sparse_grad;
+  const Tensor* grad;  // of a sparse one, its rows
+  const Rows* rows;    // null unless the rule goes by rows
 };
 
 class Request {
@@ -43,7 +46,8 @@ class Request {
   bool has_counters() const { return has_counters_; }
   // Lets Python check what only it can see. A step that has a valid memo does not ask.
   void check_in_python() const;
-  Object own_mask() const;
+  // A value of `lr_scale` for each element of a row.
+  const Tensor& spread_over_a_row(const Object& lr_scale, const Parameter& parameter);
   uint64_t noise_id() const;
 
   Label label(const char* key, int64_t position) const {
@@ -56,7 +60,6 @@ class Request {
   const Declaration& rule;
   Claims claims;
   std::vector<Parameter> parameters;
-  const Object shared_mask;
   Given grad_scale{1}, found_inf, grad_norm;
   const bool unscales;
   // For callers that pass a float32 copy of a 16-bit weight.
@@ -64,14 +67,18 @@ class Request {
 
  private:
   void add_parameter(int64_t position, const Group& group, Object param, Object grad);
+  Object mask_of(int64_t position, const Group& group) const;
+  bool measures() const;
   bool take_shards(Object& param, Object& grad);
   Object find_entry(const Object& param);
   Object cell(const Name& key, int64_t position) const;
 
-  const Object request_, columns_, state_, entries_, tensor_namer_, option_namer_;
+  const Object request_, columns_, state_, masks_, entries_, tensor_namer_, option_namer_;
   const bool has_counters_;
   std::vector<Group> groups_;
   std::vector<Object> dtensors_;
+  RowGradients row_gradients_{request_, claims};
+  std::deque<Rows> rows_;
   Object norm_;
   int64_t visited_ = 0;
   Object entry_;

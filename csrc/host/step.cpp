@@ -69,7 +69,8 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
   if (param.dtype == kTorch.bfloat16) add_residual(draft);
   if (parameter.group.averages) add_average(draft);
   if (rule_.by_rows) add_rows(draft);
-  parameter.grad ? add_dense_grad(draft) : add_sparse_grad(draft);
+  add_grad(draft);
+  if (rule_.by_rows && !draft.copies.empty()) leave_views_in_place(draft);
   add_counter(draft);
   if (is_noisy(draft.kernel.format)) {
     draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
@@ -91,7 +92,10 @@ void Step::add_weights_and_moments(Draft& draft) {
 
   const Tensor* moments[Rules::kMostMoments] = {};
   bool mixed = false;
-  for (int& k = kernel.moments; k < group.states && rule_.states[k].kind != State::kRowSteps; ++k) {
+  const auto is_per_row = [&](const State& state) {
+    return state.kind == State::kRowSteps || (state.per_row_with && group.has_row_squares);
+  };
+  for (int& k = kernel.moments; k < group.states && !is_per_row(rule_.states[k]); ++k) {
     moments[k] = &claim_state(draft, packed ? rule_.states[k].codes : rule_.states[k].values);
     moments[k]->expect_shape_of(param);
     // Whoever put it there believes that it is stepped.
@@ -105,7 +109,8 @@ void Step::add_weights_and_moments(Draft& draft) {
 
   if (kernel.format.state == StorageId::kInt8Blocks) {
     draft.strides = block_order(draft);
-  } else if (draft.parameter.grad) {  // the rows of a sparse gradient are contiguous
+  } else if (!(rule_.by_rows && (draft.parameter.rows->is_sparse || group.lr_scale))) {
+    // The rows of a sparse gradient are contiguous, and so is `lr_scale`.
     draft.strides = visiting_order(param, moments[0], rule_.by_rows);
   }
   place(draft, kWeight, param, draft.strides, param.dtype);
@@ -182,17 +187,12 @@ void Step::add_average(Draft& draft) {
   place(draft, kAverage, average, draft.strides, average.dtype);
 }
 
-void Step::add_dense_grad(Draft& draft) {
+void Step::add_grad(Draft& draft) {
   const Tensor& grad = request_.claims.claim(*draft.parameter.grad, request_.unscales);
   grad.expect_device(draft.param.device);
-  grad.expect_shape_of(draft.param);
+  if (!rule_.by_rows) grad.expect_shape_of(draft.param);
   draft.job.narrow_grad = is_narrow_grad(grad, draft.param, draft.kernel);
   place(draft, kGrad, grad, draft.strides, grad.dtype, request_.unscales);
-  if (rule_.by_rows && !draft.job.arrays[kMask] && draft.job.size > 0) {
-    draft.job.derives_mask = true;
-    draft.job.grad_bytes = uint8_t(grad.item_bytes / (grad.is_complex() ? 2 : 1));
-    draft.job.arrays[kMask] = staging_.zeroed_bytes(draft.job.candidates, draft.param.device);
-  }
 }
 
 void Step::add_counter(Draft& draft) {

@@ -18,7 +18,6 @@ class Step {
     const Group* group = nullptr;  // that `settings` and `given_step` are for
     const Settings* settings = nullptr;
     Number given_step{};
-    void* shared_mask = nullptr;
   };
 
   // A counter on the CPU, of a parameter on a GPU.
@@ -46,13 +45,16 @@ class Step {
   void add_scales(Draft& draft);
   void add_residual(Draft& draft);
   void add_average(Draft& draft);
-  void add_dense_grad(Draft& draft);
+  void add_grad(Draft& draft);
   void add_counter(Draft& draft);
   const int64_t* block_order(Draft& draft);
 
   // In step_rows.cpp.
   void add_rows(Draft& draft);
-  void add_sparse_grad(Draft& draft);
+  void add_row_states(Draft& draft);
+  void add_lr_scale(Draft& draft, const Object& scale);
+  void expect_whole_rows(const Draft& draft, const Label& needed_by) const;
+  void leave_views_in_place(Draft& draft);
 
   DeviceWork& work_for(Device device, const Group& group);
   Controls controls_on(Device device);

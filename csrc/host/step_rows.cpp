@@ -1,79 +1,121 @@
-// The parts of a step that only the row traversal has: masks, row counters and sparse gradients.
+// The parts of a step that only the row traversal has: views in place, and the states of rows.
+#include <span>
+
 #include "dtypes.h"
 #include "step.h"
 
 namespace fused_optim::host {
+namespace {
+
+int32_t arithmetic_dtype(const Tensor& param) {
+  return real_dtype(param.dtype) == kTorch.float64 ? kTorch.float64 : kTorch.float32;
+}
+
+}  // namespace
 
 void Step::add_rows(Draft& draft) {
   const Tensor& param = draft.param;
-  if (param.dim == 0) param.label.refuse("at least one dimension", "shape []");
-  const int64_t rows = param.sizes[0];
-  draft.job.candidates = rows;
-  draft.job.width = rows == 0 ? 0 : draft.job.size / rows;
+  const Rows& rows = *draft.parameter.rows;
+  Job& job = draft.job;
+  job.rows = 1;
+  for (int64_t d = 0; d < smaller(rows.dims, param.dim); ++d) job.rows *= param.sizes[d];
+  job.candidates = job.rows;
+  job.width = job.rows == 0 ? 0 : job.size / job.rows;
+  job.weight_strides = job.state_strides = job.grad_strides = {job.width, 1};
+  job.arrays[kMask] = rows.mask;
 
-  const auto expect_one_per_row = [&](const Tensor& tensor, const char* advice) {
-    if (tensor.numel == rows && tensor.dim > 0 && tensor.sizes[0] == rows) return;
-    tensor.label.refuse(
-        "shape [" + std::to_string(rows) + "], an element for each row of " + param.label.text(),
-        tensor.shape() + advice);
-  };
-
-  const Object own_mask = request_.own_mask();
-  if (own_mask || request_.shared_mask) {
-    const Tensor& mask =
-        request_.claims.claim(own_mask ? own_mask : request_.shared_mask, {"mask"}, false);
-    expect_one_per_row(mask, "");
-    if (mask.is_complex()) mask.label.refuse("a real dtype", dtype_name(mask.dtype));
-    void* bytes = own_mask ? nullptr : draft.work.shared_mask;
-    if (!bytes) {
-      if (mask.device.is_cpu()) refuse_if_capturing(param.device, mask);
-      const bool is_bytes = mask.dtype == kTorch.uint8 || mask.dtype == kTorch.int8;
-      bytes = staging_.read(mask, is_bytes ? mask.dtype : kTorch.boolean, param.device);
-    }
-    if (!own_mask) draft.work.shared_mask = bytes;
-    draft.job.arrays[kMask] = bytes;
+  const Tensor& grad = *draft.parameter.grad;
+  if (!rows.is_sparse) {
+    grad.expect_shape_of(param);
+  } else if (std::ranges::equal(rows.shape, std::span(param.sizes, param.dim))) {
+    job.arrays[kRowIndex] = rows.indices;
+    job.candidates = grad.sizes[0];
+  } else {
+    grad.label.refuse("shape " + param.shape(), shape_text(rows.shape.data(), rows.shape.size()));
   }
-  if (draft.parameter.group.states > draft.kernel.moments) {
-    const Tensor& steps = claim_state(draft, rule_.states.back().values);
-    steps.expect_dtype(kTorch.float32);
-    expect_one_per_row(steps, "; rebuild row_step with the other states when rows change");
-    place(draft, kRowStep, steps, nullptr, steps.dtype);
+  if (!rows.is_sparse && !rows.mask && !rows.are_all_visible && job.size > 0) {
+    job.derives_mask = true;
+    job.grad_bytes = uint8_t(grad.item_bytes / (grad.is_complex() ? 2 : 1));
+    job.arrays[kMask] = staging_.zeroed_bytes(job.candidates, param.device);
+  }
+  add_row_states(draft);
+  if (const Object& scale = draft.parameter.group.lr_scale) add_lr_scale(draft, scale);
+}
+
+void Step::add_row_states(Draft& draft) {
+  const Group& group = draft.parameter.group;
+  for (int k = draft.kernel.moments; k < group.states; ++k) {
+    const bool counts = rule_.states[k].kind == State::kRowSteps;
+    const Tensor& state = claim_state(draft, rule_.states[k].values);
+    expect_whole_rows(draft, state.label);
+    state.expect_dtype(counts ? kTorch.float32 : arithmetic_dtype(draft.param));
+    if (draft.param.dim > 0 || state.dim > 0) {
+      expect_one_per_row(state, draft.job.rows, draft.param.label,
+                         "; replace_parameter carries it when rows change");
+    }
+    place(draft, counts ? kRowStep : kRowSquare, state, nullptr, state.dtype);
   }
 }
 
-void Step::add_sparse_grad(Draft& draft) {
-  static const Name kSparseDim("sparse_dim"), kToDense("to_dense"), kToSparse("to_sparse"),
-      kCoalesce("coalesce"), kIndices("indices"), kValues("values");
-  const Tensor& param = draft.param;
-  const Label label = request_.label("grad", draft.parameter.position);
-  Object by_rows = draft.parameter.sparse_grad;
-  if (by_rows.call(kSparseDim).integer() != 1) {
-    by_rows = by_rows.call(kToDense).call(kToSparse, Object::owned(Py_BuildValue("i", 1)));
-  }
-  // Coalescing makes the rows distinct, so no two threads step the same one.
-  const TensorObject grad(by_rows.call(kCoalesce));
-  const Tensor& indices = request_.claims.claim(grad.object().call(kIndices), label, false);
-  const Tensor& values =
-      request_.claims.claim(grad.object().call(kValues), label, request_.unscales);
+void Step::add_lr_scale(Draft& draft, const Object& scale) {
+  const Tensor& row = request_.spread_over_a_row(scale, draft.parameter);
+  expect_whole_rows(draft, row.label);
+  if (row.device.is_cpu()) refuse_if_capturing(draft.param.device, row);
+  draft.job.arrays[kLrScale] =
+      staging_.read(row, arithmetic_dtype(draft.param), draft.param.device);
+}
 
-  int64_t dim = 0, *sizes = nullptr;
-  check(aoti_torch_get_dim(grad.handle(), &dim) | aoti_torch_get_sizes(grad.handle(), &sizes),
-        "give a shape");
-  if (!std::equal(sizes, sizes + dim, param.sizes, param.sizes + param.dim)) {
-    label.refuse("shape " + param.shape(), shape_text(sizes, dim));
-  }
-  values.expect_device(param.device);
-  draft.job.narrow_grad = is_narrow_grad(values, param, draft.kernel);
-  place(draft, kGrad, values, nullptr, values.dtype, request_.unscales);
+void Step::expect_whole_rows(const Draft& draft, const Label& needed_by) const {
+  if (draft.parameter.rows->dims == 1) return;
+  needed_by.refuse("a gradient that is sparse in its rows alone", "one of single elements");
+}
 
-  auto* rows = static_cast<int64_t*>(staging_.read(indices, kTorch.int64, indices.device));
-  for (int64_t i = 0; indices.device.is_cpu() && i < indices.numel; ++i) {
-    if (rows[i] >= (i ? rows[i - 1] + 1 : 0) && rows[i] < param.sizes[0]) continue;
-    label.refuse("distinct row indices below " + std::to_string(param.sizes[0]),
-                 std::to_string(rows[i]));
+// Arrays that would be copied are stepped where they lie, if two strides describe them.
+void Step::leave_views_in_place(Draft& draft) {
+  if (draft.strides) return;
+  const int64_t dims = draft.param.dim, row_dims = smaller(draft.parameter.rows->dims, dims);
+  const auto strides_of = [&](const ArrayCopy& copy) -> std::optional<RowStrides> {
+    const Tensor& tensor = copy.tensor;
+    if (tensor.dtype != copy.dtype || tensor.misaligned) return {};
+    const auto strides = row_strides_of(tensor, row_dims, dims);
+    if (copy.array != kResidual || !strides) return strides;
+    // A residual is a pair of bytes.
+    const bool has_columns = draft.job.width > 1;
+    if (tensor.strides[dims] != 1 || uintptr_t(tensor.data) % 2 || strides->row % 2 ||
+        (has_columns && strides->column % 2)) {
+      return {};
+    }
+    return RowStrides{strides->row / 2, has_columns ? strides->column / 2 : 1};
+  };
+  // All `count` arrays that `belongs` accepts share their strides.
+  const auto leave = [&](RowStrides& shared, int count, auto belongs) {
+    std::optional<RowStrides> found;
+    for (const ArrayCopy& copy : draft.copies) {
+      if (!belongs(copy.array)) continue;
+      const auto own = strides_of(copy);
+      if (!own || (found && *found != *own)) return;
+      found = own, --count;
+    }
+    if (count != 0) return;
+    shared = *found;
+    draft.job.is_strided = true;
+    std::vector<ArrayCopy> others;
+    for (const ArrayCopy& copy : draft.copies) {
+      if (belongs(copy.array)) {
+        draft.job.arrays[copy.array] = copy.tensor.data;
+      } else {
+        others.push_back(copy);
+      }
+    }
+    draft.copies.swap(others);
+  };
+  const bool has_residual = draft.kernel.format.weight == StorageId::kMasterBFloat16;
+  leave(draft.job.weight_strides, 1, [](int array) { return array == kWeight; });
+  leave(draft.job.state_strides, draft.kernel.moments + has_residual,
+        [](int array) { return (array >= kMoment && array < kScale) || array == kResidual; });
+  if (!draft.parameter.rows->is_sparse) {
+    leave(draft.job.grad_strides, 1, [](int array) { return array == kGrad; });
   }
-  draft.job.arrays[kRowIndex] = rows;
-  draft.job.candidates = indices.numel;
 }
 
 }  // namespace fused_optim::host

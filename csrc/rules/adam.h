@@ -51,9 +51,12 @@ struct Adam : Rule {
 
   FO_INLINE bool skips(Real g) const { return g == skipped_grad; }
 
- private:
+  FO_INLINE bool penalizes() const { return l2 != 0; }
+  FO_INLINE Real with_penalty(Real g, Real p) const { return penalizes() ? g + l2 * p : g; }
+
+ protected:
   FO_INLINE void add_to_moments(Real g, Real p, Real& m, Real& v) const {
-    g = l2 != 0 ? g + l2 * p : g;
+    g = with_penalty(g, p);
     m = first.add(m, g);
     v = second.add_square(v, g);
   }

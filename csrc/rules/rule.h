@@ -65,6 +65,8 @@ struct State {
   // The last state may exist only while this option is on, is not zero, or has this choice.
   const char* only_with = nullptr;
   const char* only_choice = nullptr;
+  // The last moment of a rule that goes by rows has one value for a row while this is "per_row".
+  const char* per_row_with = nullptr;
 };
 
 // What a rule's constructor is told besides its options. The first step is 1.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import (
     REFUSED,
+    SHAPES,
     assert_close,
     assert_same_bits,
     make_params,
@@ -16,12 +17,12 @@ from support import (
     train,
     twins,
 )
-from table import DENSE, each
+from table import ALL, each
 
 
-@each(DENSE)
+@each(ALL)
 def test_clipping_is_a_step_on_scaled_gradients_and_does_not_rewrite_them(device, row):
-    ours = make_params(device, torch.float64)
+    ours = make_params(device, torch.float64, SHAPES[1:])
     optimizer = row([{"params": ours[:4]}, {"params": ours[4:]}], lr=0.1, max_grad_norm=1.0)
     plain = row(twins(ours), lr=0.1)
     for scale in (1e-4, 1.0, 100.0):
@@ -37,10 +38,10 @@ def test_clipping_is_a_step_on_scaled_gradients_and_does_not_rewrite_them(device
     assert plain.grad_norm is None
 
 
-@each(DENSE)
+@each(ALL)
 @pytest.mark.parametrize("special", [1.0, 1e20, math.inf, math.nan])
 def test_an_infinite_limit_only_measures(device, row, special):
-    measuring = row(make_params(device), max_grad_norm=math.inf)
+    measuring = row(make_params(device, shapes=SHAPES[1:]), max_grad_norm=math.inf)
     plain = row(twins(params_of(measuring)))
     set_grads(params_of(measuring), params_of(plain))
     for optimizer in (measuring, plain):
@@ -51,12 +52,14 @@ def test_an_infinite_limit_only_measures(device, row, special):
     torch.testing.assert_close(measuring.grad_norm, exact.float(), equal_nan=True)
 
 
-@each(DENSE)
+@each(ALL)
 @pytest.mark.parametrize("special", [math.inf, math.nan])
 @pytest.mark.parametrize("limit", [None, 1.0])
 def test_skip_nonfinite(device, row, special, limit):
-    params = make_params(device)
-    optimizer = row(params, skip_nonfinite=True, max_grad_norm=limit, ema_decay=0.5)
+    params = make_params(device, shapes=SHAPES[1:])
+    optimizer = row(
+        params, skip_nonfinite=True, max_grad_norm=limit, ema_decay=None if row.by_rows else 0.5
+    )
     train(optimizer, steps=2)
     before = snapshot(optimizer)
     params[-1].grad[-1, -1] = special
@@ -67,11 +70,11 @@ def test_skip_nonfinite(device, row, special, limit):
     assert optimizer.state[params[0]]["step"] == 3
 
 
-@each(DENSE)
+@each(ALL)
 @pytest.mark.parametrize("form", [lambda norm: norm, float], ids=["tensor", "float"])
 def test_two_optimizers_that_share_a_norm_step_as_one(device, row, form):
     options = {"lr": 0.1, "max_grad_norm": 1.0, "skip_nonfinite": True}
-    whole = row(make_params(device), **options)
+    whole = row(make_params(device, shapes=SHAPES[1:]), **options)
     params = twins(params_of(whole))
     parts = row(params[:5], **options), row(params[5:], **options)
     for step in range(4):

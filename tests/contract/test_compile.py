@@ -75,7 +75,7 @@ def test_functions_compile_into_one_graph(device, backend):
 @pytest.mark.parametrize(
     ("row", "options", "wrapped"),
     [
-        *((row, {} if row.by_rows else {"max_grad_norm": 1.0}, False) for row in ALL),
+        *((row, {"max_grad_norm": 1.0}, False) for row in ALL),
         (BY_LABEL["AdamW"], {}, True),
         (
             BY_LABEL["AdamW"],

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.cuda
 
 ROWS = [(500,), (500, 3), (500, 45)]
 DENSE_OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
-PLAIN_CASES = [(row, {} if row.by_rows else DENSE_OPTIONS) for row in ALL]
+PLAIN_CASES = [(row, {"max_grad_norm": 1.0} if row.by_rows else DENSE_OPTIONS) for row in ALL]
 CASES = [
     *PLAIN_CASES,
     (BY_LABEL["AdamW"], {}),

@@ -20,17 +20,15 @@ SHARED = {
     "lr": [0.0, 1e-3, 0.05],
     "weight_decay": [0.0, 0.1],
     "rounding": ["nearest", "stochastic"],
-    "state_dtype": [None, torch.float32],
+    "state_dtype": [None, torch.float32, BF16],
     "seed": [0, 9],
-}
-DENSE_ONLY = {
-    "state_dtype": [None, torch.float32, BF16, torch.int8],
     "master_weights": [False, True],
     "max_grad_norm": [None, 1.0],
     "skip_nonfinite": [False, True],
-    "ema_decay": [None, 0.5],
     "maximize": [False, True],
 }
+DENSE_ONLY = {"state_dtype": [None, torch.float32, BF16, torch.int8], "ema_decay": [None, 0.5]}
+ROWS_ONLY = {"second_moment": ["per_element", "per_row"]}
 # Options that add or remove a state, for the classes that have them.
 OWN = {"amsgrad": [False, True], "momentum": [0.0, 0.9], "bias_correction": ["global", "none"]}
 EVENTS = ["step"] * 3 + ["change"] * 2 + ["torch.save", "safetensors", "reload", "deepcopy"]
@@ -42,7 +40,7 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 99)))
     defaults = row(make_params("cpu")).defaults
-    choices = {**SHARED, **({} if row.by_rows else DENSE_ONLY)}
+    choices = {**SHARED, **(ROWS_ONLY if row.by_rows else DENSE_ONLY)}
     choices.update({key: values for key, values in OWN.items() if key in defaults})
     some = st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in choices.items()})
     built_with = draw(some)

@@ -19,13 +19,13 @@ from support import (
     train,
     twins,
 )
-from table import DENSE, each
+from table import ALL, DENSE, each
 from torch import nn
 
 
-@each(DENSE)
+@each(ALL)
 def test_master_weights_are_a_float32_run(device, row):
-    ours = make_params(device, BF16)
+    ours = make_params(device, BF16, ROWS)
     exact = twins(ours, dtype=torch.float32)
     optimizer = row(ours, master_weights=True, max_grad_norm=1e9, weight_decay=0.1)
     reference = row(exact, weight_decay=0.1)
@@ -90,7 +90,7 @@ def narrowed(model, device):
     return narrow
 
 
-@each(DENSE)
+@each(ALL)
 @pytest.mark.parametrize("given", ["all parameters", "the trained ones"])
 def test_a_float32_model_goes_in_trains_and_comes_out_exactly(device, row, given):
     wide = Tuned().to(device)

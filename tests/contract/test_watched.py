@@ -51,7 +51,7 @@ class Subclass(torch.Tensor):
 
 def everything_on(row):
     dense = {"max_grad_norm": 1.0, "ema_decay": 0.9, **PRECISIONS["master_int8"]}
-    return PRECISIONS["stochastic"] if row.by_rows else dense
+    return {"max_grad_norm": 1.0, **PRECISIONS["master_bfloat16"]} if row.by_rows else dense
 
 
 @each(ALL)

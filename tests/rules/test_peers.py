@@ -258,11 +258,10 @@ def test_an_adamw_checkpoint_keeps_its_decoupled_decay_in_selective_adam(device)
     assert param.item() == pytest.approx(1.09, abs=1e-5)
 
 
-@pytest.mark.parametrize("option", ["amsgrad", "maximize"])
-def test_selective_adam_refuses_the_options_of_torch_that_it_lacks(option):
+def test_selective_adam_refuses_the_option_of_torch_that_it_lacks():
     params = make_params("cpu", shapes=ROWS)
-    saved = torch.optim.AdamW(params, **{option: True}).state_dict()
-    with pytest.raises(ValueError, match=option):
+    saved = torch.optim.AdamW(params, amsgrad=True).state_dict()
+    with pytest.raises(ValueError, match="amsgrad"):
         optim.SelectiveAdam(params).load_state_dict(saved)
 
 

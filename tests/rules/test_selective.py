@@ -189,15 +189,6 @@ def test_embedding_with_repeated_indices(device, correction, masked, width):
     assert_same_bits(snapshot(optimizers[0]), snapshot(optimizers[1]))
 
 
-def test_elementwise_sparse_gradient_selects_whole_rows(device):
-    p, g, m, v = operands((5, 3), device)
-    g[1], g[2, 1] = 0, 0
-    expected = [t.clone() for t in (p, g, m, v)]
-    step(p, g.to_sparse(), m, v, None)
-    step(*expected, None)
-    assert_same_bits([p, g, m, v], expected)
-
-
 def test_what_step_returns_and_zero_grad_leaves(device):
     a, b = make_params(device, shapes=[(4, 3), (4,)])
     optimizer = optim.SelectiveAdam([{"params": [a], "lr": 0.5}, {"params": [b]}], lr=0.25)

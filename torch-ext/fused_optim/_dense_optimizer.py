@@ -1,22 +1,21 @@
-"""What the optimizers that step every element share: master weights and the weights' average."""
+"""What the optimizers that step every element share: `step`, and the weights' average."""
 
 from __future__ import annotations
 
 import inspect
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from . import _dtensor
-from ._optimizer import FusedOptimizer, evaluate
-from ._rules import AVERAGE, RESIDUAL, STEP
-from ._state import master, weights
-from ._state.fitting import has_own_state
+from ._master_optimizer import MasterWeightOptimizer
+from ._optimizer import evaluate
+from ._rules import AVERAGE
+from ._state import weights
 from ._state.layout import Layout
 from ._torch_internals import local
 from ._types import Closure, Number
@@ -36,7 +35,7 @@ foreach, capturable: accepted as in torch. The kernels run either way.
 """
 
 
-class DenseOptimizer(FusedOptimizer):
+class DenseOptimizer(MasterWeightOptimizer):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__doc__ and cls.__module__.startswith(f"{__package__}."):
@@ -53,60 +52,6 @@ class DenseOptimizer(FusedOptimizer):
         loss = evaluate(closure)
         self._take_step(None, grad_norm)
         return loss
-
-    def master_weight(self, param: Tensor) -> Tensor:
-        """A float32 copy of `param`, exact if it is bfloat16 with `master_weights=True`.
-
-        Args:
-            param: a parameter of this optimizer.
-        """
-        self._refuse_while_blocked()
-        return self._exact_weight(param, self._layout_of(param))
-
-    def set_master_weight(self, param: Tensor, value: Tensor) -> None:
-        """Sets `param` to a float32 value without loss. Its moments stay as they are.
-
-        Args:
-            param: a parameter of this optimizer that is float32, or has a master weight.
-            value: a tensor of the same shape.
-        """
-        self._refuse_while_blocked()
-        layout = self._layout_of(param)
-        if param.dtype != torch.float32 and not layout.has_residual(param):
-            raise ValueError(
-                f"param: expected float32, or bfloat16 with master_weights=True, got {param.dtype}"
-            )
-        weights.expect_settable("value", value, param)
-        if layout.has_residual(param) and RESIDUAL not in self.state.get(param, {}):
-            self._create_all_states(param)
-        self._set_weight(param, value)
-
-    def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
-        """`model.state_dict()`, with the exact float32 value of each master weight.
-
-        Args:
-            model: the module with the parameters. Its buffers and frozen ones stay as they are.
-        """
-        self._refuse_while_blocked()
-        masters = self._trained(lambda layout, param: layout.has_residual(param))
-        return weights.state_dict_with(model, masters, lambda p: self._exact_weight(p, masters[p]))
-
-    def load_master_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
-        """`model.load_state_dict(state_dict)`, but master weights take float32 values exactly.
-
-        Args:
-            model: the module that holds the parameters.
-            state_dict: a value for each of its keys. A bfloat16 value clears its residual.
-        """
-        self._refuse_while_blocked()
-        masters = self._trained(lambda layout, param: layout.has_residual(param))
-
-        def set_value(param: Tensor, value: Tensor) -> None:
-            if param in masters and RESIDUAL not in self.state.get(param, {}):
-                self._create_all_states(param)
-            self._set_weight(param, value)
-
-        weights.load_into(model, state_dict, self._trained(lambda *_: True), set_value)
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with a float32 copy of each average that `ema_decay` keeps.
@@ -142,24 +87,6 @@ class DenseOptimizer(FusedOptimizer):
         finally:
             self._record["refusal"] = outer
 
-    def _layouts(self) -> dict[Tensor, Layout]:
-        layouts = [Layout(self._rule, group) for group in self.param_groups]
-        return {p: own for own, group in zip(layouts, self.param_groups) for p in group["params"]}
-
-    def _layout_of(self, param: Tensor) -> Layout:
-        for group in self.param_groups:
-            if any(param is member for member in group["params"]):
-                return Layout(self._rule, group)
-        raise ValueError("param: expected a parameter of this optimizer, got another tensor")
-
-    def _trained(self, condition: Any) -> dict[Tensor, Layout]:
-        """The parameters that are not frozen, or have been stepped, and meet the condition."""
-        return {
-            param: layout
-            for param, layout in self._layouts().items()
-            if (param.requires_grad or self.state.get(param)) and condition(layout, param)
-        }
-
     def _averaged(self) -> dict[Tensor, Layout]:
         averaged = self._trained(
             lambda layout, param: layout.averages or AVERAGE in self.state.get(param, {})
@@ -167,28 +94,3 @@ class DenseOptimizer(FusedOptimizer):
         if not averaged:
             raise ValueError("there is no average of the weights: set ema_decay")
         return averaged
-
-    def _exact_weight(self, param: Tensor, layout: Layout) -> Tensor:
-        residual = self.state.get(param, {}).get(RESIDUAL) if layout.has_residual(param) else None
-        return master.exact_weight(param, residual)
-
-    @torch.no_grad()
-    def _create_all_states(self, wanted: Tensor) -> None:
-        """torch.distributed.checkpoint expects a state for all trained parameters, or for none."""
-        self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
-        for param, layout in self._layouts().items():
-            entry = self.state.get(param, {})
-            if (param.requires_grad or param is wanted) and not has_own_state(entry, self._rule):
-                self.state[param] = {**entry, **layout.create(param)}
-
-    @torch.no_grad()
-    def _set_weight(self, param: Tensor, value: Tensor) -> None:
-        entry = self.state.get(param, {})
-        if RESIDUAL in entry and param.dtype == torch.bfloat16:
-            master.split_into(local(value), param, entry[RESIDUAL])
-        else:
-            local(param).copy_(local(value))
-        increment_version(param)
-        # The average starts as the weight before the first step.
-        if AVERAGE in entry and entry[STEP] == 0:
-            local(entry[AVERAGE]).copy_(local(master.exact_weight(param, entry.get(RESIDUAL))))

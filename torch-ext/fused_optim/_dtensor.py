@@ -141,20 +141,21 @@ def noise_ids(params: Sequence[Tensor]) -> list[int]:
     return ids
 
 
-def local_masks(params: Sequence[Any], mask: Tensor | None, name: Namer) -> list[Any]:
-    """For each parameter, its shard's part of the mask, if there is one."""
-    masks = []
-    for index, (param, spec) in enumerate(zip(params, specs_of(params))):
+def local_masks(params: Sequence[Any], masks: Sequence[Any], name: Namer) -> list[Any]:
+    """For each parameter, its shard's part of its mask, if that is a tensor."""
+    own = []
+    for index, (param, spec, mask) in enumerate(zip(params, specs_of(params), masks)):
         if any(spec.placements[d] != _api().Shard(0) for d in sharded_dims(spec)):
             got = describe(param)
             raise ValueError(f"{name('param', index)}: expected sharding by rows, got {got}")
-        if mask is not None and param is not None and mask.shape[:1] != param.shape[:1]:
+        is_cut = isinstance(mask, Tensor) and param is not None
+        if is_cut and mask.shape[:1] != param.shape[:1]:
             raise ValueError(
                 f"mask: expected shape {list(param.shape[:1])}, an element for each row of "
                 f"{name('param', index)}, got {list(mask.shape)}"
             )
-        masks.append(None if mask is None or param is None else _local_mask(param, mask))
-    return masks
+        own.append(_local_mask(param, mask) if is_cut else mask if mask is True else None)
+    return own
 
 
 def _local_mask(param: Tensor, mask: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ from ._torch_internals import (
     is_watched,
     local,
 )
-from ._types import Closure, Entry, Group, Number, Params
+from ._types import Closure, Entry, Group, Masks, Number, Params
 
 # A loaded state may use the checkpoint's memory, but not that of another optimizer.
 _ALL_OPTIMIZERS: WeakSet[FusedOptimizer] = WeakSet()
@@ -196,7 +196,7 @@ class FusedOptimizer(TorchOptimizer):
         if self._record["refusal"]:
             raise RuntimeError(self._record["refusal"])
 
-    def _take_step(self, mask: Tensor | None, grad_norm: Number | None) -> None:
+    def _take_step(self, mask: Masks, grad_norm: Number | None) -> None:
         if torch.compiler.is_compiling():
             self._refuse_while_blocked()
             self._fit_states_while_compiling()
@@ -209,7 +209,7 @@ class FusedOptimizer(TorchOptimizer):
         else:
             self._step_eagerly(mask, grad_norm)
 
-    def _step_eagerly(self, mask: Tensor | None, grad_norm: Number | None) -> None:
+    def _step_eagerly(self, mask: Masks, grad_norm: Number | None) -> None:
         self._refuse_while_blocked()
         record = self._record
         is_first = not (record["has_stepped"] or self.state)
@@ -223,7 +223,7 @@ class FusedOptimizer(TorchOptimizer):
         template = Template.after_first_step(self._rule, self.param_groups) if is_first else None
         record.update(has_stepped=True, is_in_use=True, template=template)
 
-    def _request(self, mask: Tensor | None, grad_norm: Number | None) -> LiveRequest:
+    def _request(self, mask: Masks, grad_norm: Number | None) -> LiveRequest:
         if grad_norm is not None:
             grad_norm = _dtensor.whole(plain(grad_norm))
             refuse_negative("grad_norm", grad_norm)

@@ -40,6 +40,10 @@ class State(NamedTuple):
     counts_rows: bool
     only_with: str | None
     only_choice: str | None
+    per_row_with: str | None
+
+    def is_per_row(self, group: Mapping[str, Any]) -> bool:
+        return self.per_row_with is not None and group.get(self.per_row_with) == "per_row"
 
     def is_used_by(self, group: Mapping[str, Any]) -> bool:
         if self.only_with is None:
@@ -59,7 +63,7 @@ class Rule:
 
         conditions = [state.only_with for state in self.states if state.only_with]
         keys = [*(option.key for option in self.options), *conditions, *declared["not_built"]]
-        self.group_keys = list(dict.fromkeys([*keys, "seed"]))
+        self.group_keys = list(dict.fromkeys([*keys, "seed", *["lr_scale"] * self.by_rows]))
 
         # The tensors that are sharded like their parameter, and all of a parameter's own state.
         self.sharded_keys = [state.key for state in self.states] + [RESIDUAL, AVERAGE]

@@ -90,6 +90,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def sparse_parts(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors refuse a tensor with duplicates."""
+    return grad._indices(), grad._values()
+
+
 def grads_of(params: Sequence[Tensor]) -> list[Any]:
     if torch.compiler.is_compiling():
         return [param.grad for param in params]

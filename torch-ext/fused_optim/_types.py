@@ -8,6 +8,8 @@ from typing import Any, Union
 from torch import Tensor
 
 Number = Union[float, Tensor]
+# One mask for all parameters, or for each group a mask, None or True.
+Masks = Union[Tensor, None, list[Any]]
 Params = Iterable[Any]
 Closure = Callable[[], Any]
 # A parameter group, and the state of one parameter.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -212,10 +212,24 @@ def _missing_state(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Tensor]
 
 
 class SparseGaussianAdam(SelectiveAdam):
-    """`SelectiveAdam` with betas (0.9, 0.999) and no bias correction."""
+    """`SelectiveAdam` with betas (0.9, 0.999), no bias correction, and its precision options."""
 
-    def __init__(self, params: Params, lr: Number, eps: float) -> None:
-        super().__init__(params, lr=lr, eps=eps, bias_correction="none")
+    def __init__(
+        self,
+        params: Params,
+        lr: Number,
+        eps: float,
+        *,
+        second_moment: Literal["per_element", "per_row"] = "per_element",
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            params, lr=lr, eps=eps, bias_correction="none", second_moment=second_moment,
+            rounding=rounding, master_weights=master_weights, state_dtype=state_dtype, seed=seed,
+        )  # fmt: skip
 
     def step(self, visibility: Tensor, N: int) -> None:  # type: ignore[override]
         """Steps the visible ones of the `N` Gaussians."""

@@ -14,7 +14,7 @@ from .._rules import AVERAGE, BLOCK_LAYOUT, BLOCK_SIZE, RESIDUAL, STEP, Rule, St
 from .._torch_internals import local, spec_of
 from .._types import Entry
 from . import blocks, format_1, master, saved_scales
-from .layout import Layout, new_counter, new_row_steps, widened
+from .layout import Layout, for_each_row, new_counter, row_square_dtype, widened
 
 
 def _is_there(entry: Entry, key: str) -> bool:
@@ -27,6 +27,11 @@ def is_packed(entry: Entry) -> bool:
 
 def moments_in(entry: Entry, rule: Rule) -> list[State]:
     return [s for s in rule.moments if _is_there(entry, s.codes if is_packed(entry) else s.key)]
+
+
+def _has_one_per_row(value: Any, param: Tensor) -> bool:
+    """For a real vector, that is the same as one for each element."""
+    return isinstance(value, Tensor) and value.shape == param.shape[:1] and not value.is_complex()
 
 
 def _expect_dense(key: str, value: object) -> Tensor:
@@ -114,7 +119,9 @@ def checked(entry: Entry, param: Tensor, rule: Rule) -> Entry:
             if _is_there(entry, state.key) and entry[state.key].numel() > 0:
                 raise ValueError(f"{state.key}: expected none beside 8-bit states, got a tensor")
         else:
-            _expect_like(entry, state.key, param, param.shape, None)
+            is_per_row = state.per_row_with and _has_one_per_row(entry[state.key], param)
+            like = (param.real, param.shape[:1]) if is_per_row else (param, param.shape)
+            _expect_like(entry, state.key, *like, None)
             if state.is_squared:
                 _expect_no_negatives(state.key, entry[state.key])
     if _is_there(entry, RESIDUAL):
@@ -156,7 +163,7 @@ class Conversion:
                 rows = self._in_form(local(entry[state.key]), form)
                 result[state.key] = _dtensor.like(param, rows, param.shape[:1])
             elif state == layout.row_steps:
-                result[state.key] = new_row_steps(param, step)
+                result[state.key] = for_each_row(param, step)
         return {**result, **{k: v for k, v in entry.items() if k not in rule.state_keys}}
 
     def _in_form(self, value: Tensor, form: Tensor) -> Tensor:
@@ -195,12 +202,29 @@ class Conversion:
         values = {state: values.get(state, zero) for state in wanted}
         if layout.is_packed and values:
             return blocks.pack(layout.rule, param, values)
+        # The first moment tells the dtype of the others, which may have been per row.
+        found_dtype = next((value.dtype for value in values.values() if keeps_float32), None)
         return {
-            state.key: self._narrowed(
-                state, value, layout.moment_dtype(param, value.dtype if keeps_float32 else None)
-            )
+            state.key: self._moment(state, value, found_dtype, keeps_float32)
             for state, value in values.items()
         }
+
+    def _moment(
+        self, state: State, value: Tensor, first: torch.dtype | None, keeps_float32: bool
+    ) -> Tensor:
+        param, shard = self.param, self.shard
+        was_per_row = bool(state.per_row_with) and _has_one_per_row(value, shard)
+        if state == self.layout.row_squares:
+            form = torch.empty(shard.shape[:1], dtype=row_square_dtype(param), device="meta")
+            if not was_per_row:
+                parts = torch.view_as_real(value) if value.is_complex() else value
+                value = parts.flatten(min(shard.dim(), 1)).mean(-1, dtype=form.dtype)
+            return _dtensor.like(param, self._in_form(value, form), param.shape[:1])
+        found = first if was_per_row else value.dtype if keeps_float32 else None
+        if was_per_row:
+            value = value[(..., *[None] * (shard.dim() - value.dim()))].expand(shard.shape)
+            value = value * (1 + 1j) if shard.is_complex() else value
+        return self._narrowed(state, value, self.layout.moment_dtype(param, found))
 
     def _narrowed(self, state: State, value: Tensor, dtype: torch.dtype) -> Tensor:
         """As in the kernels, a squared moment that is not zero never becomes zero."""

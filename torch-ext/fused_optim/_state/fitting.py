@@ -12,7 +12,7 @@ from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule
 from .._types import Entry, Group, Namer
 from . import format_1
 from .conversion import Conversion, checked, is_packed, moments_in
-from .layout import Layout, is_16_bit
+from .layout import Layout, is_16_bit, row_square_dtype
 
 
 def is_capturing() -> bool:
@@ -33,6 +33,15 @@ def _moments_fit(entry: Entry, param: Tensor, layout: Layout) -> bool:
         return layout.is_packed and is_live and getattr(entry[BLOCK_LAYOUT], "is_cpu", False)
     for state in found:
         dtype = getattr(entry[state.key], "dtype", param.dtype)
+        dims = getattr(entry[state.key], "ndim", 0)
+        if state == layout.row_squares:
+            if dims > 1 or dtype != row_square_dtype(param):
+                return False
+            continue
+        if state.per_row_with and (
+            dims < param.dim() or dtype != getattr(entry[found[0].key], "dtype", dtype)
+        ):
+            return False
         wanted = layout.moment_dtype(param, dtype)
         # A dtype that no option explains is left for the step to refuse.
         if dtype != wanted and (is_16_bit(dtype) or wanted != param.dtype or layout.state_dtype):
@@ -58,7 +67,7 @@ def _fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
 def _was_widened(entry: Entry, param: Tensor, layout: Layout) -> bool:
     """Whether only the parameter has changed, as when a 16-bit model is evaluated in float32."""
     dtypes = (torch.bfloat16, torch.float16) if layout.state_dtype is None else ()
-    earlier = (torch.empty(0, dtype=dtype, device="meta") for dtype in dtypes)
+    earlier = (torch.empty(param.shape, dtype=dtype, device="meta") for dtype in dtypes)
     return not is_16_bit(param.dtype) and any(_fits(entry, own, layout) for own in earlier)
 
 

@@ -32,9 +32,13 @@ def new_counter(param: Tensor, step: float) -> Tensor:
     return torch.full((), step, dtype=torch.float32, device=local(param).device)
 
 
-def new_row_steps(param: Tensor, step: float) -> Tensor:
+def row_square_dtype(param: Tensor) -> torch.dtype:
+    return torch.float64 if param.dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def for_each_row(param: Tensor, value: float, dtype: torch.dtype = torch.float32) -> Tensor:
     shard = local(param)
-    rows = torch.full(shard.shape[:1], step, dtype=torch.float32, device=shard.device)
+    rows = torch.full(shard.shape[:1], value, dtype=dtype, device=shard.device)
     return _dtensor.like(param, rows, param.shape[:1])
 
 
@@ -44,6 +48,7 @@ class Layout:
         used = [state for state in rule.states if state.is_used_by(group)]
         self.moments = [state for state in used if not state.counts_rows]
         self.row_steps = next((state for state in used if state.counts_rows), None)
+        self.row_squares = next((state for state in used if state.is_per_row(group)), None)
         self.state_dtype = state_dtype_of(group)
         self.is_packed = self.state_dtype == torch.int8
         self.master_weights = bool(group.get("master_weights"))
@@ -71,11 +76,19 @@ class Layout:
         if self.is_packed:
             entry.update(blocks.create(param, self.moments))
         else:
-            entry.update({state.key: zeros_like(param, dtype) for state in self.moments})
+            entry.update(
+                {
+                    state.key: zeros_like(param, dtype)
+                    for state in self.moments
+                    if state != self.row_squares
+                }
+            )
+        if self.row_squares:
+            entry[self.row_squares.key] = for_each_row(param, 0, row_square_dtype(param))
         if self.has_residual(param):
             entry[RESIDUAL] = master.new_residual(param)
         if self.averages:
             entry[AVERAGE] = master.exact_weight(param, None)
         if self.row_steps:
-            entry[self.row_steps.key] = new_row_steps(param, 0)
+            entry[self.row_steps.key] = for_each_row(param, 0)
         return entry

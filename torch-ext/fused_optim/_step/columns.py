@@ -18,7 +18,8 @@ from .request import Columns, Request
 
 
 def has_dtensors(request: Request, *columns: Sequence[Any]) -> bool:
-    return _dtensor.has_dtensors({type(request.mask), *map(type, chain(*columns))})
+    masks = request.mask if isinstance(request.mask, list) else [request.mask]
+    return _dtensor.has_dtensors(set(map(type, chain(masks, *columns))))
 
 
 def with_state_columns(rule: str, columns: Columns) -> Columns:
@@ -54,7 +55,9 @@ def _localize(request: Request, columns: Columns) -> Columns:
     if any(map(_may_be_noisy, request.groups)):
         shards["noise_id"] = _dtensor.noise_ids(columns["param"])
     if RULES[request.rule].by_rows:
-        shards["mask"] = _dtensor.local_masks(columns["param"], request.mask, request.name_tensor)
+        shards["mask"] = _dtensor.local_masks(
+            columns["param"], request.mask_of_each(), request.name_tensor
+        )
     return shards
 
 

@@ -13,12 +13,14 @@ from torch.autograd.graph import increment_version
 
 from .. import _dtensor
 from .._options import needs_norm
+from .._rules import RULES
 from .._state.fitting import Fitter
-from .._torch_internals import grads_of, is_watched
+from .._torch_internals import grads_of, is_watched, local_tensors
 from .._types import Entry, Group, Number
 from .columns import check_placements, has_dtensors, step_columns, with_state_columns
 from .norm import distributed_norm, local_norm
 from .request import Columns, Request
+from .rows import visible_part
 
 
 def parameter_name(groups: Sequence[Group], position: int) -> str:
@@ -82,6 +84,16 @@ def _columns(params: list[Any], grads: list[Any], entries: list[Entry]) -> Colum
     return {"param": params, "grad": grads, "entry": entries}
 
 
+def _norm(request: Request, params: list[Tensor], grads: list[Any], is_sharded: bool) -> Tensor:
+    if RULES[request.rule].by_rows:
+        masks = _dtensor.local_masks(params, request.mask_of_each(), request.name_tensor)
+        with torch.no_grad():
+            grads = list(map(visible_part, local_tensors(grads), masks))
+    if is_sharded:
+        return distributed_norm(grads, params, request.grad_scale, request.name_tensor)
+    return local_norm(grads, request.grad_scale, request.name_tensor)
+
+
 def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
     """For what the library does not step by itself: new state, DTensors, and watched steps."""
     params = list(chain.from_iterable([group["params"] for group in request.groups]))
@@ -90,10 +102,8 @@ def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
     if is_sharded:
         grads = _dtensor.align_grads(params, grads, request.name_tensor)
     measures = request.grad_norm is None and any(map(needs_norm, request.groups))
-    if measures and is_sharded:
-        request.grad_norm = distributed_norm(grads, params, request.grad_scale, request.name_tensor)
-    elif measures and is_watched():
-        request.grad_norm = local_norm(grads, request.grad_scale, request.name_tensor)
+    if measures and (is_sharded or is_watched()):
+        request.grad_norm = _norm(request, params, grads, is_sharded)
 
     def step_with(state: dict[Tensor, Entry]) -> None:
         columns = _columns(params, grads, _entries_of(params, state))

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from .._types import Group, Number
+from .._types import Group, Masks, Number
+from . import rows
 
 # For each key a list with an item for each parameter of the groups, or None where it has none.
 # The keys are "param", "grad", those of the states or else "entry" for the dicts that hold them,
@@ -30,11 +31,20 @@ class Request:
     groups: Sequence[Group]
     state: Any = None
     columns: Columns | None = None
-    mask: Tensor | None = None
+    mask: Masks = None
     grad_scale: Number | None = None
     found_inf: Number | None = None
     grad_norm: Number | None = None
     narrow_states: bool = False
+
+    sparse_rows = staticmethod(rows.sparse_rows)
+    to_dense = staticmethod(rows.to_dense)
+    spread_over_a_row = staticmethod(rows.spread_over_a_row)
+
+    def mask_of_each(self) -> list[Any]:
+        """For each parameter of the groups."""
+        masks = self.mask if isinstance(self.mask, list) else [self.mask] * len(self.groups)
+        return [mask for mask, group in zip(masks, self.groups) for _ in group["params"]]
 
     def name_tensor(self, key: str, position: int) -> str:
         return name_in_lists(key, position)

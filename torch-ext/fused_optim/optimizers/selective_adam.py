@@ -8,9 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._optimizer import FusedOptimizer, evaluate
+from .._master_optimizer import MasterWeightOptimizer
+from .._optimizer import evaluate
 from .._step.functional import expect_list, refuse_negative, step_lists
-from .._types import Closure, Number, Params
+from .._types import Closure, Masks, Number, Params
 
 
 def selective_adam(
@@ -59,14 +60,44 @@ def _checked_mask(mask: object) -> Tensor | None:
     return mask
 
 
-class SelectiveAdam(FusedOptimizer):
+# These are newer than release 1, so they are in a group only where they are set.
+_DEFAULTS_LEFT_OUT = {
+    "decoupled_weight_decay": False,
+    "second_moment": "per_element",
+    "maximize": False,
+    "max_grad_norm": None,
+    "skip_nonfinite": False,
+    "master_weights": False,
+}
+
+
+def _without_new_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in arguments.items()
+        if isinstance(value, Tensor) or (key, value) not in _DEFAULTS_LEFT_OUT.items()
+    }
+
+
+class SelectiveAdam(MasterWeightOptimizer):
     """Adam on the visible rows only, for Gaussian splatting and embeddings.
 
+    A group may have `lr_scale`, a tensor that broadcasts to one row and multiplies `lr` there.
+
     Args:
+        params: tensors, (name, tensor) pairs, or groups of them.
+        lr: the learning rate, a number or a one-element tensor.
+        betas: the decay of the gradient's average, and of its square's.
+        eps: added to the denominator, before the bias correction.
+        weight_decay: added to the gradient of visible rows as an L2 penalty.
         bias_correction: "global" counts all steps, "per_row" those in which the row was visible,
             and "none" leaves the correction out, as gsplat does.
-        rounding, seed, fused: as in `Adam`.
-        state_dtype: torch.float32, for float32 states beside 16-bit weights.
+        decoupled_weight_decay: decay visible rows as AdamW does.
+        second_moment: "per_row" keeps one value for a row, of the mean of its squared gradients.
+        max_grad_norm, skip_nonfinite: as in `Adam`, by the norm of the visible rows.
+        state_dtype: torch.float32 or torch.bfloat16; by default the parameter's.
+        maximize, rounding, master_weights, seed, fused, foreach, capturable: as in `Adam`.
+        ema_decay: must be None.
     """
 
     _rule_name = "selective_adam"
@@ -80,28 +111,57 @@ class SelectiveAdam(FusedOptimizer):
         weight_decay: float = 0,
         *,
         bias_correction: Literal["global", "none", "per_row"] = "global",
+        decoupled_weight_decay: bool = False,
+        second_moment: Literal["per_element", "per_row"] = "per_element",
+        maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,
         fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
         rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
+        ema_decay: float | None = None,
     ) -> None:
-        super().__init__(params, locals())
+        super().__init__(params, _without_new_defaults(locals()))
 
     def step(  # type: ignore[override]
-        self, visibility_mask: Tensor | Closure | None = None, closure: Closure | None = None
+        self,
+        visibility_mask: Masks | Closure = None,
+        closure: Closure | None = None,
+        *,
+        visibility: Masks = None,
+        grad_norm: Number | None = None,
     ) -> Any:
-        """Steps the rows where the mask is nonzero; without one, those with a nonzero gradient.
+        """Steps the visible rows. Returns the closure's loss, or else the groups' learning rates.
 
-        Returns the closure's loss, or without a closure the groups' learning rates.
+        Args:
+            visibility_mask: nonzero for the visible rows, or None for those with a gradient. A list
+                has an entry for each group, which may also be True, for all rows.
+            closure: computes the loss and the gradients first.
+            visibility: gsplat's name for `visibility_mask`.
+            grad_norm: the norm to clip and skip by, if several optimizers are to share one.
         """
         if callable(visibility_mask) and closure is None:
             visibility_mask, closure = None, visibility_mask
-        mask = _checked_mask(visibility_mask)
+        if visibility is not None and visibility_mask is not None:
+            raise TypeError("expected visibility or visibility_mask, got both")
+        masks = self._checked_masks(visibility_mask if visibility is None else visibility)
         loss = evaluate(closure)
-        self._take_step(mask, None)
+        self._take_step(masks, grad_norm)
         return [group["lr"] for group in self.param_groups] if closure is None else loss
+
+    def _checked_masks(self, masks: object) -> Masks:
+        if not isinstance(masks, (list, tuple)):
+            return _checked_mask(masks)
+        if len(masks) != len(self.param_groups):
+            raise ValueError(
+                f"mask: expected an entry for each of {len(self.param_groups)} groups, "
+                f"got {len(masks)}"
+            )
+        return [mask if mask is True else _checked_mask(mask) for mask in masks]
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         super().zero_grad(set_to_none)
