@@ -88,9 +88,27 @@ def assert_rounded_once(actual, exact, stochastic=False, terms=0.0):
     )
 
 
+def orthogonalised(u, coefficients=((3.4445, -4.775, 2.0315),) * 5, eps=1e-7):
+    x = u / max(u.norm(), eps)
+    for a, b, c in coefficients:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x
+
+
+def muon(p, g, m, *, lr, weight_decay, momentum, nesterov, adjust_lr_fn=None, **iteration):
+    m = momentum * m + (1 - momentum) * g
+    u = (1 - momentum) * g + momentum * m if nesterov else m
+    h, w = p.shape
+    ratios = {"match_rms_adamw": 0.2 * max(h, w) ** 0.5, "spectral_unclamped": (h / w) ** 0.5}
+    ratio = ratios.get(adjust_lr_fn, max(1, h / w) ** 0.5)
+    return p * (1 - lr * weight_decay) - lr * ratio * orthogonalised(u, **iteration), m
+
+
 def decode_int8(optimizer, entry, key):
     """An 8-bit moment in a checkpoint's entry, by the description in docs/checkpoints.md."""
-    order, states = entry["block_layout"].tolist()[:-1], optimizer._rule.states
+    order, rule = entry["block_layout"].tolist()[:-1], optimizer._rule
+    states = rule.states if rule.states[0].codes in entry else rule.otherwise.states
     squared = [state.key for state in states if state.is_squared]
 
     def codes_and_scales(name):

@@ -4,11 +4,33 @@ Each exported class has a row by itself. `_VARIANTS` adds options under which a 
 states.
 """
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import pytest
 import torch
-from support import FORMATS, ROW_FORMATS, make_params, optim, train
+from support import FORMATS, ROW_FORMATS, make_params, optim, private_module, train
+
+
+class MuonOfAnyShape(optim.Muon):
+    """The tests step vectors and scalars too. This takes them as matrices of one column."""
+
+    GROUP: ClassVar = {"matrices": "flatten", "adjust_lr_fn": "original"}
+
+    def add_param_group(self, group):
+        super().add_param_group({**self.GROUP, **group})
+
+
+class MuonAsAdamW(MuonOfAnyShape):
+    GROUP: ClassVar = {"use_muon": False}
+
+
+def _check_other_shapes(recipe, *arguments):
+    if not MuonOfAnyShape.GROUP.items() <= recipe._asdict().items():
+        _check_shape(recipe, *arguments)
+
+
+_Recipe = private_module("_muon.recipe").Recipe
+_check_shape, _Recipe.check_shape = _Recipe.check_shape, _check_other_shapes
 
 
 class Row(NamedTuple):
@@ -27,6 +49,10 @@ class Row(NamedTuple):
         return issubclass(self.cls, optim.SelectiveAdam)
 
     @property
+    def is_elementwise(self):
+        return self.cls is not MuonOfAnyShape
+
+    @property
     def formats(self):
         return ROW_FORMATS if self.by_rows else FORMATS
 
@@ -42,13 +68,15 @@ class Row(NamedTuple):
 _VARIANTS = [
     Row("AMSGrad", optim.AdamW, {"amsgrad": True}),
     Row("MomentumSGD", optim.SGD, {"momentum": 0.9}),
+    Row("MuonAsAdamW", MuonAsAdamW, {}),
     Row("PerRowAdam", optim.SelectiveAdam, {"bias_correction": "per_row"}),
     Row("RowWiseAdam", optim.SelectiveAdam, {"second_moment": "per_row"}),
 ]
-_EXPORTS = {name: getattr(optim, name) for name in optim.__all__}
+_EXPORTS = {name: getattr(optim, name) for name in optim.__all__} | {"Muon": MuonOfAnyShape}
 CLASSES = [Row(name, cls, {}) for name, cls in _EXPORTS.items() if isinstance(cls, type)]
 ALL = CLASSES + _VARIANTS
 DENSE = [row for row in ALL if not row.by_rows]
+ELEMENTWISE = [row for row in DENSE if row.is_elementwise]
 BY_LABEL = {row.label: row for row in ALL}
 
 

@@ -54,6 +54,7 @@ struct Kernel : Format {
   static constexpr int kMoments = Moments;
   static constexpr int kSlots = Moments > 0 ? Moments : 1;  // C++ has no empty arrays
   static constexpr uint32_t kSquared = states_of_kind<Rule>(State::kSquared, Moments);
+  static constexpr bool kReadsWeights = Rule::kPass != Pass::kFirst;
   static constexpr bool kHasRowSquares = Rule::kByRows && Moments < count_moments<Rule>(true);
   using Codec = Int8Codec<Moments, kSquared, states_of_kind<Rule>(State::kNormalized, Moments)>;
 
@@ -76,6 +77,12 @@ struct RuleList {
   static constexpr int kMostMoments = std::max({count_moments<Listed<float>>(true)...});
   static constexpr int kMostOptions = int(std::max({Listed<float>::kOptions.size()...}));
   static constexpr size_t kMostBytes = std::max({sizeof(Listed<double>)...});
+
+  template <class AnyRule>
+  static constexpr int place_of() {
+    int place = 0;
+    return ((std::is_same_v<AnyRule, Listed<float>> || (++place, false)) || ...) ? place : -1;
+  }
 
   // An array of what `make` returns for a null pointer to each rule.
   template <class Make>

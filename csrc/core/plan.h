@@ -51,14 +51,15 @@ struct Plan {
     constexpr int kGuard = kClipGuardIndex<AnyRule>;
     const double guard = kGuard < 0 ? 1e-6 : settings[kFirstOwnOption + kGuard];
     const double clip = clip_factor(settings[kMaxGradNorm], controls.grad_norm.read() + guard);
+    const bool has_gradient = AnyRule::kPass != Pass::kSecond;
     return {make_rule({settings[kLr], step}, settings,
                       std::make_index_sequence<kOptionCount<AnyRule>>()),
-            Real(unscale * clip * (settings[kMaximize] != 0 ? -1 : 1)),
+            Real(has_gradient ? unscale * clip * (settings[kMaximize] != 0 ? -1 : 1) : 1),
             Real(unscale),
             noise_key(job.noise_stream, step),
             float(1 - settings[kEmaDecay]),
             skipped,
-            controls.unscales,
+            has_gradient && controls.unscales,
             job.arrays[kAverage] != nullptr};
   }
 

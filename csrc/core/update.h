@@ -118,7 +118,8 @@ FO_INLINE void update_elements(const Span<K, Cells>& span, Moments& moments, Loo
                                const PlanFor<K>& plan) {
   FO_INDEPENDENT
   for (LoopIndex i = 0; i < count; ++i) {
-    Stored<K> before{span.weights[i], span.residual(i), {}};
+    Stored<K> before{{}, span.residual(i), {}};
+    if constexpr (K::kReadsWeights) before.weight = span.weights[i];
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) before.moments[k] = moments[k][i];
 

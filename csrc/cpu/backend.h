@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/duplicates.h"
+#include "core/matrices.h"
 
 namespace fused_optim::cpu {
 
@@ -19,6 +20,9 @@ void step(Batch& batch, const Controls& controls, Threads threads);
 double sum_of_squares(const std::vector<MaskedNormInput>& inputs, Threads threads);
 
 void sum_duplicates(const Duplicates& duplicates, Threads threads);
+
+void move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bool goes_in,
+                   Threads threads);
 
 // A rule's moments as float32 values, and as codes with a scale for every `block_size` of them.
 struct BlockArrays {

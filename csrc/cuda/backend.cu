@@ -1,4 +1,4 @@
-// Splits a batch into launches, and says whether a device can run them.
+// Splits a batch into launches, says whether a device can run them, and pins memory.
 #include "table.cuh"
 
 namespace fused_optim::cuda {
@@ -49,6 +49,21 @@ bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
   return status != cudaStreamCaptureStatusNone;
+}
+
+Error allocate_pinned(int64_t bytes, void*& memory) {
+  return describe(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped));
+}
+
+Error free_pinned(void* memory) {
+  const cudaError_t error = cudaDeviceSynchronize();
+  return describe(error == cudaSuccess ? cudaFreeHost(memory) : error);
+}
+
+bool is_pinned(const void* address) {
+  cudaPointerAttributes attributes;
+  return describe(cudaPointerGetAttributes(&attributes, address)).empty() &&
+         attributes.type == cudaMemoryTypeHost && attributes.devicePointer == address;
 }
 
 int64_t step_workspace_bytes(size_t jobs) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/duplicates.h"
+#include "core/matrices.h"
 
 namespace fused_optim::cuda {
 
@@ -27,5 +28,13 @@ int64_t norm_workspace_bytes(size_t inputs);
 Error norm(const std::vector<MaskedNormInput>& inputs, const NormOutput& output, Queue queue);
 
 Error sum_duplicates(const Duplicates& duplicates, void* stream);
+
+Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bool goes_in,
+                    void* stream);
+
+// Host memory that kernels reach at the same address. Freeing it waits for the device.
+Error allocate_pinned(int64_t bytes, void*& memory);
+Error free_pinned(void* memory);
+bool is_pinned(const void* address);
 
 }  // namespace fused_optim::cuda

@@ -30,7 +30,7 @@ struct Arrays {
   }
 
   __device__ __forceinline__ void prefetch(int64_t first, int count) const {
-    prefetch_to_l2(weights + first, count);
+    if constexpr (K::kReadsWeights) prefetch_to_l2(weights + first, count);
     if constexpr (K::kHasResidual) prefetch_to_l2(residuals + first, count);
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) prefetch_to_l2(moments[k] + first, count);
@@ -69,7 +69,7 @@ struct Fragment {
   template <class Access>
   __device__ __forceinline__ void load(const Arrays<K>& from, const Access& of_weights,
                                        const Access& access) {
-    weights = of_weights.load(from.weights);
+    if constexpr (K::kReadsWeights) weights = of_weights.load(from.weights);
     if constexpr (K::kHasResidual) residuals = access.load(from.residuals);
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) moments[k] = access.load(from.moments[k]);

@@ -21,7 +21,7 @@ struct Format {
   using Weight = WeightStorage;
   using State = StateStorage;
   using NarrowGrad = NarrowGradStorage;
-  using Real = std::conditional_t<Weight::kId == StorageId::kFloat64, double, float>;
+  using Real = std::conditional_t<State::kId == StorageId::kFloat64, double, float>;
   static constexpr bool kHasResidual = Weight::kId == StorageId::kMasterBFloat16;
   static constexpr bool kBlockwise = State::kId == StorageId::kInt8Blocks;
   static constexpr bool kHasExactStates = std::is_same_v<typename State::Bits, Real>;
@@ -66,5 +66,25 @@ using DenseFormats = RowFormats::With<
 // A float32 copy of a 16-bit weight, beside 16-bit gradients and states.
 template <class Narrow>
 using Float32With = Format<Float32, Narrow, Narrow>;
+
+// The same pairs, for a pass that sees each through `Adapt`. Equal results share a kernel.
+template <class List, template <class> class Adapt>
+struct Adapted {
+  template <class Visitor>
+  static void visit(FormatId id, Visitor visitor) {
+    List::visit(id, [&](auto format) { visitor(Adapt<decltype(format)>{}); });
+  }
+};
+
+// A first pass writes a bfloat16 direction in place of the weights.
+template <class Of>
+using ToDirection = Format<BFloat16, typename Of::State, typename Of::NarrowGrad>;
+
+// A second pass reads it in place of the gradient, and has no states.
+template <class Of>
+using FromDirection =
+    Format<typename Of::Weight,
+           std::conditional_t<std::is_same_v<typename Of::Real, double>, Float64, Float32>,
+           BFloat16>;
 
 }  // namespace fused_optim

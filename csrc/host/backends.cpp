@@ -86,6 +86,41 @@ void run_duplicates(Device device, const Duplicates& duplicates) {
 #endif
 }
 
+void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffsets& offsets,
+                  bool goes_in) {
+  if (device.is_cpu()) return cpu::move_matrices(matrices, offsets, goes_in, torch_threads);
+#ifdef CUDA_KERNEL
+  on_gpu(device,
+         [&] { return cuda::move_matrices(matrices, offsets, goes_in, current_stream(device)); });
+#endif
+}
+
+void* allocate_pinned([[maybe_unused]] Device gpu, [[maybe_unused]] int64_t bytes) {
+  void* memory = nullptr;
+#ifdef CUDA_KERNEL
+  on_gpu(gpu, [&] { return cuda::allocate_pinned(bytes, memory); });
+#endif
+  if (!memory) throw Error{"this build has no CUDA kernels"};
+  return memory;
+}
+
+void free_pinned([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory) {
+#ifdef CUDA_KERNEL
+  on_gpu(gpu, [&] { return cuda::free_pinned(memory); });
+#endif
+}
+
+bool is_pinned([[maybe_unused]] Device gpu, [[maybe_unused]] const Tensor& tensor) {
+  bool pinned = false;
+#ifdef CUDA_KERNEL
+  on_gpu(gpu, [&] {
+    pinned = cuda::is_pinned(tensor.data) && cuda::is_pinned(tensor.data + tensor.extent - 1);
+    return cuda::Error();
+  });
+#endif
+  return pinned;
+}
+
 void run_norm(Device device, const std::vector<MaskedNormInput>& inputs, const NormOutput& output) {
   if (device.is_cpu()) return output.write(cpu::sum_of_squares(inputs, torch_threads));
 #ifdef CUDA_KERNEL

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/duplicates.h"
+#include "core/matrices.h"
 #include "tensor.h"
 
 namespace fused_optim::host {
@@ -20,5 +21,13 @@ void run_batch(Device device, Batch& batch, const Controls& controls, const Hand
 void run_norm(Device device, const std::vector<MaskedNormInput>& inputs, const NormOutput& output);
 
 void run_duplicates(Device device, const Duplicates& duplicates);
+
+void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffsets& offsets,
+                  bool goes_in);
+
+// Host memory in which a GPU's kernels can step a state. Freeing it waits for that GPU.
+void* allocate_pinned(Device gpu, int64_t bytes);
+void free_pinned(Device gpu, void* memory);
+bool is_pinned(Device gpu, const Tensor& tensor);
 
 }  // namespace fused_optim::host

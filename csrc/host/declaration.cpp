@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "core/matrices.h"
 #include "errors.h"
 
 namespace fused_optim::host {
@@ -35,6 +36,13 @@ Declaration declare(int index) {
   }
   for (const char* key : AnyRule::kNotBuilt) rule.not_built.emplace_back(key);
   if (const char* key = AnyRule::kSkipsWith) rule.skips_with.emplace(key);
+  rule.second_pass = Rules::place_of<typename AnyRule::SecondPass>();
+  if constexpr (AnyRule::kOnlyWith != nullptr) {
+    using Otherwise = typename AnyRule::Otherwise;
+    rule.only_with.emplace(AnyRule::kOnlyWith);
+    rule.otherwise = std::make_unique<Declaration>(
+        declare<Otherwise>(Rules::place_of<typename Otherwise::Kernels>()));
+  }
   return rule;
 }
 
@@ -67,7 +75,7 @@ template <class Items>
 std::string json_list(const Items& items);
 
 std::string json(const DeclaredOption& option) {
-  constexpr const char* kTypes[] = {"number", "optional number", "switch", "choice"};
+  constexpr const char* kTypes[] = {"number", "optional number", "switch", "choice", "fixed"};
   return json({{"key", json(option.key)},
                {"type", json(kTypes[option.type])},
                {"element", std::to_string(option.element)},
@@ -90,6 +98,9 @@ std::string json(const DeclaredState& state) {
 std::string json(const Declaration& rule) {
   return json({{"name", json(rule.name)},
                {"by_rows", json(rule.by_rows)},
+               {"has_two_passes", json(rule.second_pass >= 0)},
+               {"only_with", rule.only_with ? json(*rule.only_with) : "null"},
+               {"otherwise", rule.otherwise ? json(*rule.otherwise) : "null"},
                {"options", json_list(rule.options)},
                {"states", json_list(rule.states)},
                {"not_built", json_list(rule.not_built)}});
@@ -113,6 +124,7 @@ const Declaration& find_rule(const Object& name) {
   const std::string wanted = name.str();
   for (const Declaration& rule : declarations()) {
     if (wanted == rule.name) return rule;
+    if (rule.otherwise && wanted == rule.otherwise->name) return *rule.otherwise;
   }
   Label{"rule"}.refuse("a name from the list of rules", name.repr());
 }
@@ -121,6 +133,7 @@ std::string describe_rules() {
   const SharedKeys& keys = shared_keys();
   return json({{"rules", json_list(declarations())},
                {"block_size", std::to_string(kBlockSize)},
+               {"matrix_parts", std::to_string(kMostMatrixParts)},
                {"step", json(keys.step)},
                {"residual", json(keys.residual)},
                {"average", json(keys.average)},

@@ -1,6 +1,7 @@
 // A rule's declaration in the form that the host works with, and that Python reads.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -27,7 +28,7 @@ struct SharedKeys {
 const SharedKeys& shared_keys();
 
 struct Declaration {
-  int index;  // in the list of rules
+  int index;  // of its kernels, in the list of rules
   const char* name;
   bool by_rows;
   std::vector<DeclaredOption> options;  // the shared ones, and then the rule's own
@@ -36,6 +37,10 @@ struct Declaration {
   std::optional<Name> skips_with;
   std::optional<Name> last_state_with;  // the option that an optional state depends on
   int per_row_option = -1;  // the one that gives the last moment a single value for each row
+  int second_pass = -1;     // in the list of rules
+  // A group that turns `only_with` off is stepped by `otherwise`.
+  std::optional<Name> only_with{};
+  std::unique_ptr<Declaration> otherwise{};
 };
 
 const Declaration& find_rule(const Object& name);

@@ -3,6 +3,7 @@
 #include "backends.h"
 #include "blocks.h"
 #include "cpu/backend.h"
+#include "matrices.h"
 #include "norm.h"
 #include "step.h"
 
@@ -32,12 +33,10 @@ Object step(const Object& arguments) {
     if (request.is_live()) return truth(false);
     throw;
   }
-  // After this no Python code runs, so no KeyboardInterrupt can part the step.
+  if (request.rehearses) return truth(true);
+  // After this only a rule with two passes runs Python code, and it holds Ctrl-C back meanwhile.
   request.commit();
-  {
-    const WithoutLock unlocked;
-    validated->run();
-  }
+  validated->run();
   return truth(true);
 }
 
@@ -69,6 +68,29 @@ Object convert(const Object& arguments) {
   return Object::none();
 }
 
+// (directions, offsets, batch, sums, scaling, goes_in) -> None
+Object move(const Object& arguments) {
+  const Object scaling = arguments[4];
+  move_matrices(arguments[0], arguments[1], arguments[2], arguments[3],
+                {scaling[0].real(), scaling[1].real(), scaling[2].real(), scaling[3].real()},
+                arguments[5].is_true());
+  return Object::none();
+}
+
+Device gpu_at(const Object& index) { return {kTorch.cuda, int32_t(index.integer())}; }
+
+// (index of the GPU, bytes) -> the address
+Object pin(const Object& arguments) {
+  const void* memory = allocate_pinned(gpu_at(arguments[0]), arguments[1].integer());
+  return Object::owned(Py_BuildValue("L", reinterpret_cast<long long>(memory)));
+}
+
+// (index of the GPU, address) -> None
+Object unpin(const Object& arguments) {
+  free_pinned(gpu_at(arguments[0]), reinterpret_cast<void*>(arguments[1].integer()));
+  return Object::none();
+}
+
 // () -> its name
 Object cpu_instruction_set(const Object&) {
   require_backend(Device::cpu());
@@ -97,6 +119,9 @@ int64_t entry_point_address(const std::string& name) {
       {"norm", guarded<norm>},
       {"check_group", guarded<check_group>},
       {"convert_blocks", guarded<convert>},
+      {"move_matrices", guarded<move>},
+      {"allocate_pinned", guarded<pin>},
+      {"free_pinned", guarded<unpin>},
       {"cpu_instruction_set", guarded<cpu_instruction_set>}};
   for (const auto& [known, function] : entry_points) {
     if (name == known) return reinterpret_cast<int64_t>(function);

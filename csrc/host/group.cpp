@@ -39,6 +39,7 @@ Object read_element(const Object& sequence, const DeclaredOption& option, const 
 Given read_option(const Object& value, const DeclaredOption& option, const Label& blank,
                   Claims& claims) {
   const Label label = labelled(blank, option.label);
+  if (option.type == Option::kFixed) return {option.range.lowest};
   if (option.type == Option::kSwitch) return {double(read_switch(value, label))};
   if (option.type == Option::kChoice) return {double(read_choice(value, option, label))};
   if (option.type == Option::kOptionalNumber && !value) return {};
@@ -67,21 +68,24 @@ bool has_last_state(const Declaration& rule, const Object& dict, const Label& bl
 }  // namespace
 
 const Group& GroupReader::read(const Object& dict, const Label& blank) {
-  static const Name kSeed("seed"), kLrScale("lr_scale");
+  static const Name kSeed("seed"), kLrScale("lr_scale"), kOffload("offload");
   if (!dict.is_a(&PyDict_Type)) Label{"group"}.refuse("a dict", dict.type_name(), PyExc_TypeError);
-  for (size_t index = 0; index < rule_.options.size(); ++index) {
-    Object value = dict.find(rule_.options[index].name);
+  choose_rule(dict, blank);
+  const Declaration& rule = *last_.rule;
+  for (size_t index = 0; index < rule.options.size(); ++index) {
+    Object value = dict.find(rule.options[index].name);
     if (value && value.raw() == last_values_[index].raw()) continue;
-    last_.options[index] = read_option(value, rule_.options[index], blank, claims_);
+    last_.options[index] = read_option(value, rule.options[index], blank, claims_);
     last_values_[index] = std::move(value);
   }
   const Object seed = dict.find(kSeed);
   last_.seed = seed ? seed.integer() : 0;
   last_.averages = bool(last_values_[kEmaDecay]);
-  last_.states = int(rule_.states.size()) - !has_last_state(rule_, dict, blank);
-  if (rule_.by_rows) {
+  last_.offloads = is_turned_on(dict, kOffload, blank);
+  last_.states = int(rule.states.size()) - !has_last_state(rule, dict, blank);
+  if (rule.by_rows) {
     last_.has_row_squares =
-        rule_.per_row_option >= 0 && last_.options[rule_.per_row_option].value != 0;
+        rule.per_row_option >= 0 && last_.options[rule.per_row_option].value != 0;
     // timm's schedulers keep a number under this key, and apply it themselves.
     const Object scale = dict.find(kLrScale);
     last_.lr_scale = is_tensor(scale) ? scale : Object();
@@ -90,18 +94,29 @@ const Group& GroupReader::read(const Object& dict, const Label& blank) {
   return last_;
 }
 
+void GroupReader::choose_rule(const Object& dict, const Label& blank) {
+  const std::optional<Name>& key = main_rule_.only_with;
+  const bool is_off =
+      key && dict.find(*key) && !read_switch(dict.find(*key), labelled(blank, key->text));
+  const Declaration* rule = is_off ? main_rule_.otherwise.get() : &main_rule_;
+  if (std::exchange(last_.rule, rule) == rule) return;
+  std::fill(last_values_ + kFirstOwnOption, std::end(last_values_), Object());
+}
+
 void GroupReader::refuse_what_is_not_built(const Object& dict, const Label& blank) const {
-  for (const Name& key : rule_.not_built) {
-    if (is_turned_on(dict, key, blank)) refuse_not_built(labelled(blank, key.text), rule_.name);
+  const Declaration& rule = *last_.rule;
+  for (const Name& key : rule.not_built) {
+    if (is_turned_on(dict, key, blank)) refuse_not_built(labelled(blank, key.text), rule.name);
   }
-  if (rule_.by_rows && (last_.averages || last_.state_dtype() == StateDtype::kInt8)) {
-    static const std::string kAverages = "ema_decay", kPacks = "state_dtype=torch.int8";
-    refuse_not_built(labelled(blank, last_.averages ? kAverages : kPacks), rule_.name);
+  static const std::string kForDenseRules[] = {"ema_decay", "offload", "state_dtype=torch.int8"};
+  const bool are_on[] = {last_.averages, last_.offloads, last_.state_dtype() == StateDtype::kInt8};
+  for (size_t i = 0; rule.by_rows && i < std::size(are_on); ++i) {
+    if (are_on[i]) refuse_not_built(labelled(blank, kForDenseRules[i]), rule.name);
   }
   // Rounding a block anew would move the elements that are to stay.
-  if (last_.state_dtype() == StateDtype::kInt8 && rule_.skips_with &&
-      is_turned_on(dict, *rule_.skips_with, blank)) {
-    refuse_not_built(labelled(blank, rule_.skips_with->text), "state_dtype=torch.int8");
+  if (last_.state_dtype() == StateDtype::kInt8 && rule.skips_with &&
+      is_turned_on(dict, *rule.skips_with, blank)) {
+    refuse_not_built(labelled(blank, rule.skips_with->text), "state_dtype=torch.int8");
   }
 }
 

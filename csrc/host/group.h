@@ -12,31 +12,35 @@ struct Group {
 
   bool is_on(SharedOption option) const { return options[option].may_be_nonzero(); }
   bool needs_norm() const { return is_on(kMaxGradNorm) || is_on(kSkipNonfinite); }
+  bool has_two_passes() const { return rule->second_pass >= 0; }
   StateDtype state_dtype() const { return StateDtype(options[kStateDtype].value); }
 
   Settings settings_on(Device device, Staging& staging) const;
 
+  const Declaration* rule = nullptr;
   Given options[kMostSettings];  // a switch is 0 or 1, and a choice its index
   Given step;
   uint64_t seed = 0;
   int states = 0;  // how many of the rule's are in use
   bool averages = false;
+  bool offloads = false;
   bool has_row_squares = false;
   Object lr_scale;
 };
 
 class GroupReader {
  public:
-  GroupReader(const Declaration& rule, Claims& claims) : rule_(rule), claims_(claims) {}
+  GroupReader(const Declaration& rule, Claims& claims) : main_rule_(rule), claims_(claims) {}
 
   // Refuses a value of the wrong type or range, and an option that is not built for the rule.
   // `blank` names the group's options, once it is given a key.
   const Group& read(const Object& dict, const Label& blank);
 
  private:
+  void choose_rule(const Object& dict, const Label& blank);
   void refuse_what_is_not_built(const Object& dict, const Label& blank) const;
 
-  const Declaration& rule_;
+  const Declaration& main_rule_;
   Claims& claims_;
   // Groups mostly hold the very objects of the optimizer's defaults, which are then read once.
   Group last_;

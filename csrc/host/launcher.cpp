@@ -3,6 +3,15 @@
 #include "backends.h"
 
 namespace fused_optim::host {
+namespace {
+
+int64_t bytes_of(const std::vector<ArrayCopy>& copies) {
+  int64_t bytes = 0;
+  for (const ArrayCopy& copy : copies) bytes += copy.bytes();
+  return bytes;
+}
+
+}  // namespace
 
 bool Launcher::has_batch_for(KernelId kernel) const {
   return std::any_of(batches_.begin(), batches_.end(),
@@ -12,8 +21,7 @@ bool Launcher::has_batch_for(KernelId kernel) const {
 void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
                    std::vector<ArrayCopy>& copies, size_t more) {
   if (!copies.empty()) {
-    int64_t bytes = 0;
-    for (const ArrayCopy& copy : copies) bytes += copy.bytes();
+    const int64_t bytes = bytes_of(copies);
     buffer_bytes_ = std::max(buffer_bytes_, bytes);
     copied_.push_back({kernel, job, settings, std::move(copies), bytes});
     return;
@@ -29,11 +37,16 @@ void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
   batch->settings.push_back(settings);
 }
 
+void Launcher::reserve(const std::vector<ArrayCopy>& copies) {
+  ++reserved_jobs_;
+  buffer_bytes_ = std::max(buffer_bytes_, bytes_of(copies));
+}
+
 void Launcher::allocate() {
-  size_t most_jobs = copied_.size();
+  size_t most_jobs = std::max(copied_.size(), reserved_jobs_);
   for (const Batch& batch : batches_) most_jobs = std::max(most_jobs, batch.jobs.size());
   workspace_ = step_workspace(device, most_jobs);
-  if (!copied_.empty()) buffer_ = allocate_bytes(buffer_bytes_, device);
+  if (buffer_bytes_ > 0) buffer_ = allocate_bytes(buffer_bytes_, device);
 }
 
 void Launcher::run() {
@@ -45,6 +58,8 @@ void Launcher::run() {
     }
     run_copied(first, end);
   }
+  batches_.clear();
+  copied_.clear();
 }
 
 void Launcher::run_copied(size_t first, size_t end) {
@@ -52,7 +67,7 @@ void Launcher::run_copied(size_t first, size_t end) {
   char* free = static_cast<char*>(data_of(buffer_));
   for (size_t i = first; i < end; ++i) {
     for (const ArrayCopy& copy : copied_[i].copies) {
-      copy.fill(copied_[i].job.arrays[copy.array] = free);
+      copy.fill(copied_[i].job.arrays[copy.array] = free, device);
       free += copy.bytes();
     }
     batch.jobs.push_back(copied_[i].job);
@@ -61,7 +76,7 @@ void Launcher::run_copied(size_t first, size_t end) {
   run_batch(device, batch, controls, workspace_);
   for (size_t i = first; i < end; ++i) {
     for (const ArrayCopy& copy : copied_[i].copies)
-      copy.write_back(copied_[i].job.arrays[copy.array]);
+      copy.write_back(copied_[i].job.arrays[copy.array], device);
   }
 }
 

@@ -20,8 +20,12 @@ class Launcher {
   void add(KernelId kernel, const Job& job, const Settings* settings,
            std::vector<ArrayCopy>& copies, size_t more);
 
+  // Makes room for a job that will be added only after `allocate`.
+  void reserve(const std::vector<ArrayCopy>& copies);
+
   // Takes all the memory that `run` needs, so that running out cannot leave half a step.
   void allocate();
+  // Runs the jobs that have been added, and forgets them.
   void run();
 
   const Device device;
@@ -43,6 +47,7 @@ class Launcher {
   std::deque<Settings> settings_;
   std::vector<Batch> batches_;
   std::vector<CopiedJob> copied_;
+  size_t reserved_jobs_ = 0;
   int64_t buffer_bytes_ = 0;
   Handle workspace_, buffer_;
 };

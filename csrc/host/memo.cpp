@@ -43,12 +43,12 @@ Memo::Circumstances Memo::circumstances_of(const Parameter& parameter) const {
   const Group& group = parameter.group;
   const Tensor& grad = *parameter.grad;
   uint64_t options = 0;
-  for (const int option : {request_.rule.index, group.states, int(group.state_dtype())}) {
+  for (const int option : {group.rule->index, group.states, int(group.state_dtype())}) {
     options = options << 8 | option;
   }
   for (const bool option :
-       {group.averages, group.is_on(kMasterWeights), group.is_on(kRounding), request_.unscales,
-        request_.allows_narrow_states, request_.has_counters(), grad.lazy}) {
+       {group.averages, group.offloads, group.is_on(kMasterWeights), group.is_on(kRounding),
+        request_.unscales, request_.allows_narrow_states, request_.has_counters(), grad.lazy}) {
     options = options << 1 | option;
   }
   const uint64_t device = uint64_t(grad.device.type) << 16 | uint16_t(grad.device.index);

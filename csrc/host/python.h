@@ -27,6 +27,7 @@ void PyErr_SetString(PyObject*, const char*);
 void PyEval_RestoreThread(void*);
 void* PyEval_SaveThread();
 double PyFloat_AsDouble(PyObject*);
+PyObject* PyIter_Next(PyObject*);
 unsigned long long PyLong_AsUnsignedLongLongMask(PyObject*);
 PyObject* PyObject_CallFunction(PyObject*, const char*, ...);
 PyObject* PyObject_CallMethodObjArgs(PyObject*, PyObject*, ...);
@@ -109,6 +110,14 @@ class Object {
   int64_t size() const { return checked(PySequence_Size(raw())); }
   Object operator[](int64_t index) const { return owned(PySequence_GetItem(raw(), index)); }
 
+  // An iterator's next item, or no object at its end.
+  Object next() const {
+    PyObject* item = PyIter_Next(raw());
+    if (!item && PyErr_Occurred()) throw PythonError();
+    return Object(item);
+  }
+
+  double real() const { return checked(PyFloat_AsDouble(raw())); }
   bool is_true() const { return *this && checked(PyObject_IsTrue(raw())); }
   // Modulo 2^64.
   uint64_t integer() const { return checked(PyLong_AsUnsignedLongLongMask(raw())); }

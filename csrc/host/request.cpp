@@ -11,7 +11,7 @@ struct Names {
   Name narrow_states{"narrow_states"}, name_tensor{"name_tensor"}, name_option{"name_option"};
   Name commit{"commit"}, params{"params"}, param{"param"}, grad{"grad"}, noise_id{"noise_id"};
   Name clone{"clone"}, entry{"entry"}, check{"check"}, to_dense{"to_dense"};
-  Name spread_over_a_row{"spread_over_a_row"};
+  Name spread_over_a_row{"spread_over_a_row"}, stages{"stages"}, rehearses{"rehearses"};
 };
 
 const Names& names() {
@@ -26,6 +26,7 @@ Request::Request(const Object& request)
       claims(!request.attribute(names().columns)),
       unscales(request.attribute(names().grad_scale)),
       allows_narrow_states(request.attribute(names().narrow_states).is_true()),
+      rehearses(request.attribute(names().rehearses).is_true()),
       request_(request),
       columns_(request.attribute(names().columns)),
       state_(request.attribute(names().state)),
@@ -194,6 +195,10 @@ uint64_t Request::noise_id() const {
 Object Request::cell(const Name& key, int64_t position) const {
   const Object column = columns_.find(key);
   return column ? column[position] : Object();
+}
+
+Object Request::stages(const Object& positions) const {
+  return request_.call(names().stages, positions);
 }
 
 void Request::commit() const {

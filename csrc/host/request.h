@@ -54,6 +54,9 @@ class Request {
     return {key, tensor_namer_.raw(), position};
   }
 
+  // An iterator over the stages of a rule with two passes, for the parameters at these positions.
+  Object stages(const Object& positions) const;
+
   // Tells Python that the step is valid and about to run.
   void commit() const;
 
@@ -64,6 +67,8 @@ class Request {
   const bool unscales;
   // For callers that pass a float32 copy of a 16-bit weight.
   const bool allows_narrow_states;
+  // Only validates, before there are gradients. Each parameter stands in for its own.
+  const bool rehearses;
 
  private:
   void add_parameter(int64_t position, const Group& group, Object param, Object grad);

@@ -6,18 +6,23 @@ namespace fused_optim::host {
 namespace {
 
 // A bare view of memory, so that autograd can neither record a copy nor refuse it.
-Handle view(void* data, const Tensor& like, const int64_t* strides, int32_t dtype) {
+Handle view(void* data, const Tensor& like, const int64_t* strides, int32_t dtype, Device device) {
   const std::vector<int64_t> contiguous = contiguous_strides(like.sizes, like.dim);
   AtenTensorHandle handle = nullptr;
   check(aoti_torch_create_tensor_from_blob(data, like.dim, like.sizes,
                                            strides ? strides : contiguous.data(), 0, dtype,
-                                           like.device.type, like.device.index, &handle),
+                                           device.type, device.index, &handle),
         "view a tensor");
   return Handle(handle);
 }
 
-Handle view(const Tensor& tensor) {
-  return view(tensor.data, tensor, tensor.strides, tensor.dtype);
+Handle view(const Tensor& tensor, Device device) {
+  return view(tensor.data, tensor, tensor.strides, tensor.dtype, device);
+}
+
+Handle original(const ArrayCopy& copy, Device device) {
+  return copy.stand_in ? view(copy.stand_in, copy.tensor, nullptr, copy.dtype, device)
+                       : view(copy.tensor, device);
 }
 
 }  // namespace
@@ -26,7 +31,7 @@ void* Staging::copy(const Tensor& tensor, int32_t dtype, Device device) {
   const Handle& dense = copies_.emplace_back(allocate(tensor.sizes, tensor.dim, dtype, device));
   // The host reads a copy on the CPU at once, and may reuse a source on the CPU at once.
   const bool waits = device.is_cpu() || tensor.device.is_cpu();
-  if (aoti_torch_copy_(dense.get(), view(tensor).get(), !waits)) {
+  if (aoti_torch_copy_(dense.get(), view(tensor, tensor.device).get(), !waits)) {
     tensor.label.refuse(
         "a tensor that can be copied to " + dtype_name(dtype) + " on " + device.name(),
         dtype_name(tensor.dtype) + " on " + tensor.device.name());
@@ -46,14 +51,16 @@ int64_t ArrayCopy::bytes() const {
   return ceil_div(exact, kAlignment) * kAlignment;
 }
 
-void ArrayCopy::fill(void* buffer) const {
-  check(aoti_torch_copy_(view(buffer, tensor, strides, dtype).get(), view(tensor).get(), true),
+void ArrayCopy::fill(void* buffer, Device device) const {
+  check(aoti_torch_copy_(view(buffer, tensor, strides, dtype, device).get(),
+                         original(*this, device).get(), true),
         "copy a tensor");
 }
 
-void ArrayCopy::write_back(void* buffer) const {
+void ArrayCopy::write_back(void* buffer, Device device) const {
   if (!written) return;
-  check(aoti_torch_copy_(view(tensor).get(), view(buffer, tensor, strides, dtype).get(), true),
+  check(aoti_torch_copy_(original(*this, device).get(),
+                         view(buffer, tensor, strides, dtype, device).get(), true),
         "copy a tensor back");
 }
 

@@ -30,11 +30,14 @@ struct ArrayCopy {
   const int64_t* strides;  // null for contiguous ones
   int32_t dtype;
   bool written;
+  // If set, this row-major array of `dtype` is copied, and the tensor only lends its shape.
+  void* stand_in = nullptr;
 
   // A multiple of what any access must be aligned to.
   int64_t bytes() const;
-  void fill(void* buffer) const;
-  void write_back(void* buffer) const;
+  // `device` is the buffer's. A state in pinned memory is copied by that device too, in its order.
+  void fill(void* buffer, Device device) const;
+  void write_back(void* buffer, Device device) const;
 };
 
 }  // namespace fused_optim::host

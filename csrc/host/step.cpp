@@ -18,7 +18,9 @@ const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by
 }  // namespace
 
 Step::Step(Request& request) : request_(request), rule_(request.rule), memo_(request) {
-  memo_.still_holds() ? recall_jobs() : validate_jobs();
+  !request.rehearses&& memo_.still_holds() ? recall_jobs() : validate_jobs();
+  if (rule_.second_pass >= 0) passes_.prepare(request);
+  if (request.rehearses) return;
   for (DeviceWork& work : work_) work.launcher.allocate();
   // Counters on the host must know whether the step is skipped, even if that means waiting.
   if (!host_counters_.empty()) host_controls_ = controls_on(Device::cpu());
@@ -29,25 +31,33 @@ void Step::validate_jobs() {
   size_t more = request_.parameters.size();
   for (const Parameter& parameter : request_.parameters) add_parameter(parameter, --more);
   std::optional<WrittenRanges> written = request_.claims.overlaps().finish();
-  if (written && host_counters_.empty()) memo_.complete(std::move(*written));
+  if (written && host_counters_.empty() && !request_.rehearses) memo_.complete(std::move(*written));
 }
 
 void Step::recall_jobs() {
   std::vector<ArrayCopy> no_copies;
   for (size_t index = 0, count = request_.parameters.size(); index < count; ++index) {
     const Memo::Item& item = memo_.item(index);
-    DeviceWork& work = work_for(item.device, request_.parameters[index].group);
-    work.launcher.add(item.kernel, item.job, work.settings, no_copies, count - 1 - index);
+    const Parameter& parameter = request_.parameters[index];
+    DeviceWork& work = work_for(item.device, parameter.group);
+    if (parameter.group.has_two_passes()) {
+      passes_.add(parameter, work.launcher, item.kernel, item.job, work.settings, {}, nullptr,
+                  nullptr);
+    } else {
+      work.launcher.add(item.kernel, item.job, work.settings, no_copies, count - 1 - index);
+    }
   }
 }
 
 void Step::run() {
   // GPUs first, so that they work while the CPU does.
   for (const bool on_cpu : {false, true}) {
+    const WithoutLock unlocked;
     for (DeviceWork& work : work_) {
       if (work.launcher.device.is_cpu() == on_cpu) work.launcher.run();
     }
   }
+  passes_.run();
   for (const HostCounter& counter : host_counters_) {
     if (!is_skipped(*counter.settings, host_controls_)) *counter.value = next_step(*counter.value);
   }
@@ -69,17 +79,26 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
   if (param.dtype == kTorch.bfloat16) add_residual(draft);
   if (parameter.group.averages) add_average(draft);
   if (rule_.by_rows) add_rows(draft);
-  add_grad(draft);
+  if (!request_.rehearses) add_grad(draft);
   if (rule_.by_rows && !draft.copies.empty()) leave_views_in_place(draft);
   add_counter(draft);
   if (is_noisy(draft.kernel.format)) {
     draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
   }
+  if (request_.rehearses) return;
+  const bool has_two_passes = parameter.group.has_two_passes();
+  const bool needs_copies = !draft.copies.empty() || (has_two_passes && draft.strides);
   // Copies and masks are made anew at every step, and a step that is given may differ.
-  if (draft.copies.empty() && !rule_.by_rows && request_.has_counters()) {
+  if (!needs_copies && !rule_.by_rows && request_.has_counters()) {
     memo_.add(parameter, {param.device, draft.kernel, draft.job}, draft.block_layout);
   }
-  draft.work.launcher.add(draft.kernel, draft.job, draft.work.settings, draft.copies, more);
+  DeviceWork& work = draft.work;
+  if (has_two_passes) {
+    passes_.add(parameter, work.launcher, draft.kernel, draft.job, work.settings, draft.copies,
+                &param, draft.strides);
+  } else {
+    work.launcher.add(draft.kernel, draft.job, work.settings, draft.copies, more);
+  }
 }
 
 void Step::add_weights_and_moments(Draft& draft) {
@@ -87,19 +106,22 @@ void Step::add_weights_and_moments(Draft& draft) {
   const Group& group = draft.parameter.group;
   const bool packed = group.state_dtype() == StateDtype::kInt8;
   const StorageId weights = weight_storage(param, group);
-  KernelId& kernel = draft.kernel = {
-      rule_.index, 0, {weights, weights == StorageId::kFloat64 ? weights : StorageId::kFloat32}};
+  const std::vector<DeclaredState>& states = group.rule->states;
+  KernelId& kernel =
+      draft.kernel = {group.rule->index,
+                      0,
+                      {weights, weights == StorageId::kFloat64 ? weights : StorageId::kFloat32}};
 
   const Tensor* moments[Rules::kMostMoments] = {};
   bool mixed = false;
   const auto is_per_row = [&](const State& state) {
     return state.kind == State::kRowSteps || (state.per_row_with && group.has_row_squares);
   };
-  for (int& k = kernel.moments; k < group.states && !is_per_row(rule_.states[k]); ++k) {
-    moments[k] = &claim_state(draft, packed ? rule_.states[k].codes : rule_.states[k].values);
+  for (int& k = kernel.moments; k < group.states && !is_per_row(states[k]); ++k) {
+    moments[k] = &claim_state(draft, packed ? states[k].codes : states[k].values);
     moments[k]->expect_shape_of(param);
     // Whoever put it there believes that it is stepped.
-    if (packed) expect_no_state(draft, rule_.states[k].values, "none beside 8-bit states");
+    if (packed) expect_no_state(draft, states[k].values, "none beside 8-bit states");
     if (k > 0 && moments[k]->dtype == moments[0]->dtype) continue;
     kernel.format.state = moment_storage(*moments[k], param, group, request_.allows_narrow_states);
     mixed = k > 0;
@@ -153,7 +175,7 @@ const int64_t* Step::block_order(Draft& draft) {
 void Step::add_scales(Draft& draft) {
   const int64_t blocks = ceil_div<int64_t>(draft.job.size, kBlockSize);
   for (int k = 0; k < draft.kernel.moments; ++k) {
-    const Tensor& scales = claim_state(draft, rule_.states[k].scales);
+    const Tensor& scales = claim_state(draft, draft.parameter.group.rule->states[k].scales);
     scales.expect_dtype(kTorch.float32);
     if (scales.dim != 1 || scales.numel != blocks) {
       scales.label.refuse("shape " + shape_text(&blocks, 1), scales.shape());
@@ -246,7 +268,13 @@ Controls Step::controls_on(Device device) {
 const Tensor& Step::claim_state(const Draft& draft, const Name& key) {
   const Label label = request_.label(key.text.c_str(), draft.parameter.position);
   const Tensor& state = request_.claims.claim(request_.state(key), label, true);
-  state.expect_device(draft.param.device);
+  const Device device = draft.param.device;
+  const bool is_offloaded = draft.parameter.group.offloads && !device.is_cpu();
+  state.expect_device(is_offloaded ? Device::cpu() : device);
+  if (is_offloaded && state.numel > 0) {
+    state.expect_aligned();
+    if (!is_pinned(device, state)) label.refuse("pinned memory with offload=True", "other memory");
+  }
   return state;
 }
 

@@ -4,12 +4,14 @@
 
 #include "launcher.h"
 #include "memo.h"
+#include "passes.h"
 
 namespace fused_optim::host {
 
 class Step {
  public:
   explicit Step(Request& request);
+  // It needs the interpreter's lock, and lets go of it while kernels run.
   void run();
 
  private:
@@ -69,6 +71,7 @@ class Step {
   Memo memo_;
   Staging staging_;
   std::deque<DeviceWork> work_;
+  Passes passes_;
   std::vector<std::vector<int64_t>> kept_strides_;
   std::vector<HostCounter> host_counters_;
   Controls host_controls_{};

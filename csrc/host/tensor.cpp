@@ -152,6 +152,16 @@ void Tensor::expect_shape_of(const Tensor& other) const {
   if (!same) label.refuse("shape " + other.shape(), shape());
 }
 
+void Tensor::expect_room(int32_t wanted, Device place, int64_t count, int64_t first) const {
+  expect_device(place);
+  expect_dtype(wanted);
+  expect_aligned();
+  if (!contiguous || first < 0 || first > numel - count) {
+    label.refuse(std::to_string(count) + " contiguous elements from " + std::to_string(first),
+                 shape());
+  }
+}
+
 void Tensor::expect_updatable() const {
   // A new tensor tells the mode.
   if (source.is_inference() && !TensorObject(new_scalar({}, false)).is_inference()) {

@@ -85,6 +85,8 @@ struct Tensor {
     if (lazy) label.refuse("values in memory", "a lazily negated, conjugated or zeroed tensor");
   }
   void expect_shape_of(const Tensor& other) const;
+  // For a buffer: it must be contiguous, and have `count` elements from `first` on.
+  void expect_room(int32_t dtype, Device device, int64_t count, int64_t first = 0) const;
   // As in torch, an inference tensor may change only in inference mode.
   void expect_updatable() const;
   void expect_one_element() const {

@@ -4,7 +4,8 @@
 #include "adam.h"
 #include "adan.h"
 #include "lion.h"
+#include "muon.h"
 #include "selective_adam.h"
 #include "sgd.h"
 
-#define FUSED_OPTIM_RULES Adam, SelectiveAdam, Adan, Lion, Sgd
+#define FUSED_OPTIM_RULES Adam, SelectiveAdam, Adan, Lion, Sgd, Muon, MuonDescent

@@ -22,7 +22,7 @@ constexpr Range kFraction{0, 1, "a number in [0, 1)"};
 
 // A hyperparameter, under its key in a parameter group. The functions below make each type.
 struct Option {
-  enum Type { kNumber, kOptionalNumber, kSwitch, kChoice };
+  enum Type { kNumber, kOptionalNumber, kSwitch, kChoice, kFixed };
   const char* key;
   Type type;
   Range range{};
@@ -51,6 +51,11 @@ constexpr Option choice(const char* key, std::array<const char*, 4> names) {
   return {key, Option::kChoice, {}, -1, names};
 }
 
+// The rule gets this value, whatever the group has.
+constexpr Option fixed(const char* key, double value) {
+  return {key, Option::kFixed, {value, value, nullptr}};
+}
+
 // A tensor that the optimizer keeps for each parameter. It starts at zero.
 struct State {
   // The kind decides how a state is stored in 16 and in 8 bits.
@@ -75,6 +80,10 @@ struct Now {
   double step;
 };
 
+// A rule that is not element-wise has two passes. The `apply` of the first writes a direction in
+// place of the weight. Python transforms that, and the second gets it in place of the gradient.
+enum class Pass { kOnly, kFirst, kSecond };
+
 // A rule is a template on float or double that derives from this. It has
 //   kName, kOptions and kStates;
 //   a constructor from Now and the options, which runs once for each parameter and step; and
@@ -89,6 +98,13 @@ struct Rule {
   static constexpr const char* kClipGuard = nullptr;
   // The switch under which `skips` can be true.
   static constexpr const char* kSkipsWith = nullptr;
+  // A first pass names its second, which is in the list too and has the same options.
+  static constexpr Pass kPass = Pass::kOnly;
+  using SecondPass = void;
+  // A group that turns this switch off follows the declaration `Otherwise`. That names the listed
+  // rule whose `Kernels` it uses, and has options in the order of that rule's.
+  static constexpr const char* kOnlyWith = nullptr;
+  using Otherwise = void;
 
   // Whether an element with this gradient keeps its weight and its states.
   FO_INLINE bool skips(double /*g*/) const { return false; }

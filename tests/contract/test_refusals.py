@@ -59,6 +59,7 @@ def test_a_bad_state(device, row, spoilt):
 def test_a_number_that_goes_bad_in_mid_run(device, row, value):
     defaults = row(make_params("cpu")).defaults
     numbers = [key for key, own in defaults.items() if type(own) in (float, tuple)]
+    numbers = [key for key in numbers if not key.startswith("adamw_")]  # not read in these groups
     assert "lr" in numbers
     for key in numbers:
         assert_refused_and_usable(

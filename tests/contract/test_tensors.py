@@ -18,7 +18,7 @@ from support import (
     train,
     twins,
 )
-from table import ALL, CLASSES, DENSE, each
+from table import ALL, CLASSES, DENSE, ELEMENTWISE, each
 
 
 def require_memory(device, gigabytes):
@@ -115,7 +115,7 @@ def bytes_allocated_by(function, device):
     return sum(max(getattr(event, key), 0) for event in profile.events())
 
 
-@each(DENSE)
+@each(ELEMENTWISE)
 @pytest.mark.parametrize("options", [{}, PRECISIONS["master_int8"]], ids=str)
 def test_channels_last_makes_no_copies(device, row, options):
     param = LAYOUTS["channels_last"](randn((60, 50, 40, 3), device, torch.bfloat16))
@@ -125,7 +125,7 @@ def test_channels_last_makes_no_copies(device, row, options):
     assert bytes_allocated_by(optimizer.step, device) < param.numel() / 2
 
 
-@each(DENSE)
+@each(ELEMENTWISE)
 def test_weights_whose_layout_changes_in_mid_run_are_copied_one_at_a_time(device, row):
     optimizer = row(make_params(device, shapes=[(30, 20, 10, 9)] * 20))
     plain = row(twins(params_of(optimizer)))

@@ -115,7 +115,7 @@ def test_closure_hooks_names_and_profile(device, row):
     assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
     step = optimizer.state[model.bias]["step"]
     assert (step.shape, step.dtype, step.device.type, step.item()) == ((), torch.float32, device, 1)
-    assert [e.name for e in profile.events()].count(f"Optimizer.step#{row}.step") == 1
+    assert [e.name for e in profile.events()].count(f"Optimizer.step#{row.cls.__name__}.step") == 1
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
-"""Fused AdamW, selective Adam, Adan, Lion and SGD for CUDA and the CPU."""
+"""Fused AdamW, Muon, selective Adam, Adan, Lion and SGD for CUDA and the CPU."""
 
 from . import compat
 from ._step.norm import grad_norm
 from .optimizers.adam import Adam, AdamW, fused_adamw
 from .optimizers.adan import Adan, adan
 from .optimizers.lion import Lion
+from .optimizers.muon import Muon
 from .optimizers.selective_adam import SelectiveAdam, selective_adam
 from .optimizers.sgd import SGD
 
@@ -14,6 +15,7 @@ __all__ = [
     "AdamW",
     "Adan",
     "Lion",
+    "Muon",
     "SelectiveAdam",
     "adan",
     "compat",

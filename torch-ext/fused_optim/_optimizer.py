@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from . import _dtensor, _native
+from . import _dtensor
 from ._options import check_group, needs_norm, plain, state_dtype_of
 from ._rules import RULES, STEP, Rule
 from ._state import loading, saved_groups, saving
@@ -38,7 +38,7 @@ _ALL_OPTIMIZERS: WeakSet[FusedOptimizer] = WeakSet()
 
 # An option that is newer than release 1 is in a group only where it is set. A distributed
 # checkpoint does not load into an optimizer that has a key which it lacks.
-_ONLY_WHERE_SET = ("ema_decay",)
+_ONLY_WHERE_SET = {"ema_decay": None, "offload": False}
 
 _never_compiled = functools.cache(torch.compiler.disable)
 
@@ -59,10 +59,10 @@ class FusedOptimizer(TorchOptimizer):
 
     def __init__(self, params: Params, arguments: Mapping[str, Any]) -> None:
         defaults = {
-            key: tuple(value) if key == "betas" else value
+            key: tuple(value) if key.endswith("betas") else value
             for key, value in arguments.items()
             if key not in ("self", "params", "__class__")
-            and not (value is None and key in _ONLY_WHERE_SET)
+            and not (key in _ONLY_WHERE_SET and value is _ONLY_WHERE_SET[key])
         }
         check_group(self._rule, defaults, is_new=True)
         self._start_record()
@@ -124,9 +124,12 @@ class FusedOptimizer(TorchOptimizer):
     def _adopt_group(self, group: Group) -> None:
         """Edits a group that is being loaded."""
 
+    def _check_members(self, group: Group, number: int) -> None:
+        """Refuses a group that is being added or loaded, if its parameters do not suit it."""
+
     def _adopt_entry(self, entry: Entry, saved_group: Group) -> Entry:
         """A state that another library saved, under this class's keys."""
-        if self._others_count_steps:
+        if self._others_count_steps or self._rule.of(saved_group) is not self._rule:
             return entry
         # A partial load fills the moments and leaves the counter, which at 0 says they are new.
         moments = [entry.get(state.key) for state in self._rule.moments]
@@ -145,7 +148,9 @@ class FusedOptimizer(TorchOptimizer):
         if isinstance(param_group, dict):
             check_group(self._rule, {**self.defaults, **param_group}, is_new=True)
         add_param_group(self, param_group)
-        group = self.param_groups[-1]
+        group = self.param_groups.pop()
+        self._check_members(group, len(self.param_groups))
+        self.param_groups.append(group)
         group["state_dtype"] = state_dtype_of(group)
         self._record["built_with"].append(saved_groups.sticky_options(group))
 
@@ -218,7 +223,7 @@ class FusedOptimizer(TorchOptimizer):
         loading.release(record["borrowed"])
         record["was_captured"] |= is_capturing()
         request = self._request(mask, grad_norm)
-        if is_watched() or not _native.step(request):
+        if is_watched() or not request.run():
             step_gathered(request, self._fitter)
         template = Template.after_first_step(self._rule, self.param_groups) if is_first else None
         record.update(has_stepped=True, is_in_use=True, template=template)
@@ -326,6 +331,7 @@ class FusedOptimizer(TorchOptimizer):
                 group = saved_groups.merge(saved, current, asked, self.defaults)
                 self._adopt_group(group)
                 check_group(self._rule, group, is_new=False)
+                self._check_members(group, number)
                 groups.append(group)
                 for key, param in zip(raw["params"], group["params"]):
                     entry, live = state.pop(key, None) or {}, self.state.get(param, {})

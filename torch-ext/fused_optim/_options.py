@@ -61,7 +61,7 @@ def _check_range(group: Group, option: Option, lowest: float) -> None:
 
 def check_group(rule: Rule, group: Group, is_new: bool) -> None:
     """As in torch, only a new group must have an lr >= 0. A scheduler's may end just below."""
-    for option in rule.options:
+    for option in (*rule.options, *rule.otherwise.options):
         if "number" in option.type:
             _check_range(group, option, 0 if is_new and option.key == "lr" else option.lowest)
     seed = group.get("seed", 0)
@@ -74,3 +74,5 @@ def check_group(rule: Rule, group: Group, is_new: bool) -> None:
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: the kernels record no graph")
     _native.check_group(rule.name, group)
+    if rule.only_with:  # the options that the group does not use are checked too
+        _native.check_group(rule.name, {**group, rule.only_with: rule.of(group) is not rule})

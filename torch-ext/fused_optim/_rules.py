@@ -15,6 +15,8 @@ STEP: str = DECLARED["step"]
 RESIDUAL: str = DECLARED["residual"]
 AVERAGE: str = DECLARED["average"]
 BLOCK_LAYOUT: str = DECLARED["block_layout"]
+# The keys of a group that Python reads between Muon's passes.
+RECIPE_KEYS = ("ns_coefficients", "ns_steps", "eps", "adjust_lr_fn", "matrices", "split")
 
 
 def is_on(value: Any) -> bool:
@@ -56,20 +58,38 @@ class Rule:
     def __init__(self, declared: dict[str, Any]) -> None:
         self.name: str = declared["name"]
         self.by_rows: bool = declared["by_rows"]
-        self.options = [Option(**option) for option in declared["options"]]
+        self.has_two_passes: bool = declared["has_two_passes"]
+        self.options = [Option(**own) for own in declared["options"] if own["type"] != "fixed"]
         self.states = [State(**state) for state in declared["states"]]
         # Moments are the states that have a value for each element.
         self.moments = [state for state in self.states if not state.counts_rows]
 
         conditions = [state.only_with for state in self.states if state.only_with]
         keys = [*(option.key for option in self.options), *conditions, *declared["not_built"]]
-        self.group_keys = list(dict.fromkeys([*keys, "seed", *["lr_scale"] * self.by_rows]))
+        keys += RECIPE_KEYS if self.has_two_passes else ()
+        self.group_keys = list(
+            dict.fromkeys([*keys, "seed", "offload", *["lr_scale"] * self.by_rows])
+        )
 
         # The tensors that are sharded like their parameter, and all of a parameter's own state.
         self.sharded_keys = [state.key for state in self.states] + [RESIDUAL, AVERAGE]
         self.sharded_keys += [state.codes for state in self.moments]
         self.state_keys = [STEP, *self.sharded_keys, BLOCK_LAYOUT]
         self.state_keys += [state.scales for state in self.moments]
+
+        # A group that turns `only_with` off has another rule. The lists of keys cover both.
+        self.only_with: str | None = declared["only_with"]
+        self.otherwise = Rule(declared["otherwise"]) if self.only_with else self
+        if self.only_with:
+            self.group_keys = [*{*self.group_keys, *self.otherwise.group_keys, self.only_with}]
+            self.group_keys.sort()
+            self.sharded_keys = list(dict.fromkeys(self.sharded_keys + self.otherwise.sharded_keys))
+            self.state_keys = list(dict.fromkeys(self.state_keys + self.otherwise.state_keys))
+
+    def of(self, group: Mapping[str, Any]) -> Rule:
+        """The rule that steps this group."""
+        value = group.get(self.only_with) if self.only_with else None
+        return self if value is None or value else self.otherwise
 
 
 RULES = {declared["name"]: Rule(declared) for declared in DECLARED["rules"]}

@@ -134,6 +134,11 @@ def wrap_shard(shard: Tensor, spec: Any, shape: Sequence[int], strides: Sequence
     return DTensor(shard, DTensorSpec(spec.mesh, spec.placements, meta), requires_grad=False)
 
 
+def process_group_named(name: str) -> Any:
+    """An op can carry only a group's name. torch's own collective ops find it this way too."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type]
+
+
 def fsdp_modules() -> list[Any]:
     """Nothing public leads from a sharded parameter to the module that may hold a whole copy."""
     from torch.distributed._composable_state import _module_state_mapping

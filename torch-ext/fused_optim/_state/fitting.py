@@ -125,7 +125,7 @@ class Fitter:
                 return {**entry, **layout.create(param)}
             check_group(self.rule, group, is_new=False)
             layout.moment_dtype(param)
-            entry = checked(self.adopt(entry, group), param, self.rule)
+            entry = checked(self.adopt(entry, group), param, layout.rule)
             return Conversion(param, layout, may_keep=lambda _: True).convert(entry)
         except ValueError as error:
             raise ValueError(f"{name('param', position)}: {error}") from None

@@ -44,7 +44,7 @@ def for_each_row(param: Tensor, value: float, dtype: torch.dtype = torch.float32
 
 class Layout:
     def __init__(self, rule: Rule, group: Mapping[str, Any]) -> None:
-        self.rule = rule
+        self.rule = rule = rule.of(group)
         used = [state for state in rule.states if state.is_used_by(group)]
         self.moments = [state for state in used if not state.counts_rows]
         self.row_steps = next((state for state in used if state.counts_rows), None)

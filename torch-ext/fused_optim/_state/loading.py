@@ -86,6 +86,7 @@ def read_entry(
     """`groups` are the saved one, the merged one, and the options that are asked for."""
     saved, merged, asked = groups
     layout, is_ours = Layout(rule, merged), saved_groups.VERSION_KEY in saved
+    rule = layout.rule
     if foreign := sorted(_KNOWN_STATES.intersection(entry).difference(rule.state_keys)):
         raise ValueError(f"expected no state {foreign}; is it from another optimizer?")
     if param.dtype != torch.bfloat16 and getattr(entry.get(RESIDUAL), "dtype", None) == param.dtype:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _dtensor
-from .._rules import BLOCK_LAYOUT, Rule
+from .._rules import BLOCK_LAYOUT, Rule, State
 from .._torch_internals import local
 from .._types import Entry, Group
 from . import blocks, saved_groups, saved_scales
@@ -50,6 +50,16 @@ def _has_widened_moments(pairs: list[tuple[Tensor, Entry]], layout: Layout) -> b
     return all_wide and any(is_16_bit(layout.moment_dtype(param)) for param, _ in dtypes)
 
 
+def mark_packed_buffers(checkpoint: dict[str, Any], buffer: State) -> None:
+    """torch's SGD and Muon would take a buffer that they cannot find for a new one. They fail on an
+    empty one, except SGD with fused=True, which checks nothing."""
+    for group in checkpoint["param_groups"]:
+        for entry in (checkpoint["state"].get(key, {}) for key in group["params"]):
+            if buffer.codes in entry:
+                entry[buffer.key] = torch.empty(0, device=entry[BLOCK_LAYOUT].device)
+                group["fused"] = None
+
+
 @torch.no_grad()
 def save(
     packed: dict[str, Any], rule: Rule, live_groups: Sequence[Group], built_with: Sequence[Group]
@@ -66,5 +76,5 @@ def save(
         pairs = [(param, state[key]) for key, param in members]
         if layout.state_dtype is None and _has_widened_moments(pairs, layout):
             groups[-1]["state_dtype"] = "float32"
-        state.update({key: save_entry(state[key], param, rule) for key, param in members})
+        state.update({key: save_entry(state[key], param, layout.rule) for key, param in members})
     return {**packed, "state": state, "param_groups": groups}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import increment_version
 
-from .. import _dtensor, _native
+from .. import _dtensor
 from .._rules import RULES, STEP
 from .._torch_internals import is_watched, local_tensors
 from .._types import Group
@@ -71,7 +71,7 @@ def step_columns(request: Request, columns: Columns, is_sharded: bool) -> None:
     if not is_watched():
         request.columns = _localize(request, columns) if is_sharded else columns
         # With entries, the library looks for subclasses too, and then declines.
-        if ("entry" in columns or not _has_subclasses(request.columns)) and _native.step(request):
+        if ("entry" in columns or not _has_subclasses(request.columns)) and request.run():
             return
     columns = with_state_columns(request.rule, columns)
     dispatch.step(request, _localize(request, columns) if is_sharded else columns)

@@ -100,6 +100,8 @@ def step(request: Request, columns: Columns) -> None:
         "found_inf": plain(request.found_inf),
         "grad_norm": plain(request.grad_norm),
         "narrow_states": request.narrow_states,
+        "replicas": request.replicas,
+        "shardings": request.shardings,
     }
     texts = {key: lists.text(value) for key, value in fields.items()}
     arguments = [*lists.items.values(), _object({"columns": _object(column_texts), **texts})]
@@ -129,7 +131,7 @@ def _step_kernel(*arguments: Any) -> None:
         vars(request).update(
             name_tensor=caller.name_tensor, name_option=caller.name_option, commit=caller.commit
         )
-    _native.step(request)
+    request.run()
 
 
 def _norm_kernel(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _dtensor
+from .._muon.members import sharding_of
 from .._options import needs_norm
 from .._rules import RULES
 from .._state.fitting import Fitter
@@ -101,6 +102,12 @@ def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
     is_sharded = has_dtensors(request, params)
     if is_sharded:
         grads = _dtensor.align_grads(params, grads, request.name_tensor)
+    if is_sharded and RULES[request.rule].has_two_passes:
+        # The collectives follow from the parameters, so a rank that lacks a gradient takes part.
+        request.shardings = [
+            sharding_of(param) if grad is not None or param.requires_grad else None
+            for param, grad in zip(params, grads)
+        ]
     measures = request.grad_norm is None and any(map(needs_norm, request.groups))
     if measures and (is_sharded or is_watched()):
         request.grad_norm = _norm(request, params, grads, is_sharded)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from .. import _native
+from .._muon.members import Sharding
+from .._muon.stages import Stage, stages_of
+from .._rules import RULES
 from .._types import Group, Masks, Number
 from . import rows
+from .signals import signals_held_back
 
 # For each key a list with an item for each parameter of the groups, or None where it has none.
 # The keys are "param", "grad", those of the states or else "entry" for the dicts that hold them,
@@ -36,10 +41,25 @@ class Request:
     found_inf: Number | None = None
     grad_norm: Number | None = None
     narrow_states: bool = False
+    # Only validates, before there are gradients. The column "grad" then has the parameters.
+    rehearses: bool = False
+    # For Muon: the name of the replicas' process group, and for each parameter its `sharding_of`.
+    replicas: str | None = None
+    shardings: Sequence[Sharding | None] | None = None
 
     sparse_rows = staticmethod(rows.sparse_rows)
     to_dense = staticmethod(rows.to_dense)
     spread_over_a_row = staticmethod(rows.spread_over_a_row)
+
+    def run(self) -> bool:
+        """False if the library leaves a request without columns to Python."""
+        if not RULES[self.rule].has_two_passes:
+            return bool(_native.step(self))
+        with signals_held_back():
+            return bool(_native.step(self))
+
+    def stages(self, positions: Sequence[int]) -> Iterator[Stage]:
+        return stages_of(self, positions)
 
     def mask_of_each(self) -> list[Any]:
         """For each parameter of the groups."""

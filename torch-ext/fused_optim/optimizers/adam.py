@@ -110,6 +110,7 @@ class Adam(DenseOptimizer):
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        offload: bool = False,
     ) -> None:
         if fused and differentiable:
             raise RuntimeError("`fused` does not support `differentiable`")
@@ -155,13 +156,14 @@ class AdamW(Adam):
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad,
             maximize=maximize, decoupled_weight_decay=True, foreach=foreach, capturable=capturable,
             differentiable=differentiable, fused=fused, max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite, rounding=rounding, master_weights=master_weights,
-            state_dtype=state_dtype, seed=seed, ema_decay=ema_decay,
+            state_dtype=state_dtype, seed=seed, ema_decay=ema_decay, offload=offload,
         )  # fmt: skip
 
     def _adopt_group(self, group: Group) -> None:

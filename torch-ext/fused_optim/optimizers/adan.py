@@ -88,6 +88,7 @@ class Adan(DenseOptimizer):
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__(params, locals())
 

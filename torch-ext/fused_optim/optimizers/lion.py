@@ -41,5 +41,6 @@ class Lion(DenseOptimizer):
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__(params, locals())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from .._dense_optimizer import DenseOptimizer
-from .._rules import BLOCK_LAYOUT
+from .._state.saving import mark_packed_buffers
 from .._types import Number, Params
 
 
@@ -48,18 +48,13 @@ class SGD(DenseOptimizer):
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__(params, locals())
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
 
     def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
-        # torch's SGD would take a buffer that it cannot find for a new one. It fails on an empty
-        # one, except with fused=True, where it checks nothing.
-        saved, (buffer,) = super()._to_checkpoint(packed), self._rule.states
-        for group in saved["param_groups"]:
-            for entry in (saved["state"].get(key, {}) for key in group["params"]):
-                if buffer.codes in entry:
-                    entry[buffer.key] = torch.empty(0, device=entry[BLOCK_LAYOUT].device)
-                    group["fused"] = None
-        return saved
+        checkpoint = super()._to_checkpoint(packed)
+        mark_packed_buffers(checkpoint, *self._rule.states)
+        return checkpoint

@@ -1,0 +1,64 @@
+// Moves equal matrices between the bfloat16 directions of a step and a batch for Muon's iteration.
+#pragma once
+
+#include <vector>
+
+#include "formats/storage.h"
+
+namespace fused_optim {
+
+// _muon/iteration.py says why it has these numbers.
+struct MatrixScaling {
+  double eps;
+  double least_norm;  // a matrix that eps would leave smaller than this is iterated at this norm
+  double into_batch;
+  double out_of_batch;
+
+  // The root of the factor, since the factor for a tiny norm is beyond float32.
+  FO_INLINE float root_going_in(double norm) const {
+    return norm == 0 ? 0 : float(sqrt(into_batch * iterated_norm(norm) / norm));
+  }
+  FO_INLINE float root_coming_out(double norm) const {
+    return norm == 0 ? 0 : float(sqrt(out_of_batch * wanted_norm(norm) / iterated_norm(norm)));
+  }
+
+ private:
+  FO_INLINE double wanted_norm(double norm) const { return norm / larger(norm, eps); }
+  FO_INLINE double iterated_norm(double norm) const {
+    return larger(wanted_norm(norm), least_norm);
+  }
+};
+
+// A matrix is cut into at most this many parts, each with a sum of squares of its own.
+constexpr int kMostMatrixParts = 256;
+
+struct MatrixBatch {
+  uint16_t* directions;
+  void* batch;
+  bool is_half;  // whether the batch is float16 or float32
+  double* sums;  // kMostMatrixParts for each matrix, kept from going in until coming out
+  int64_t size;  // of one matrix
+  MatrixScaling scaling;
+
+  FO_INLINE int64_t part_size() const {
+    constexpr int64_t kUnit = 8192;
+    return ceil_div(size, kUnit * kMostMatrixParts) * kUnit;
+  }
+  FO_INLINE int parts() const { return int(ceil_div(size, part_size())); }
+};
+
+// Where each matrix begins among the directions.
+using MatrixOffsets = std::vector<int64_t>;
+
+template <class From, class To>
+FO_INLINE auto rescaled(typename From::Bits stored, float root) {
+  return typename To::Bits(To::store(From::load(stored) * root * root));
+}
+
+// In double, where no square overflows or underflows.
+FO_INLINE double square_of_bfloat16(uint32_t stored) {
+  const double value = BFloat16::load(stored);
+  return value * value;
+}
+
+}  // namespace fused_optim

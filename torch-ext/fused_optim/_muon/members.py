@@ -1,0 +1,95 @@
+"""Describes the parameters of a step for the schedule: their matrices, and who holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _dtensor
+from .._rules import RULES
+from .._torch_internals import local, process_group_named, spec_of
+from .exchange import Axis
+from .recipe import Recipe, recipe_of
+from .schedule import Member, Team
+
+if TYPE_CHECKING:
+    from .._step.request import Request
+
+# A DTensor in values that an op can carry: its shape, its shard's shape and device, the mesh's
+# device type, and for each cut its split factor, its dimension and the name of its process group.
+Sharding = Sequence[Any]
+
+
+def sharding_of(param: Tensor) -> Sharding | None:
+    spec = spec_of(param)
+    if spec is None:
+        return None
+    # A rank outside the mesh has no process groups, and nothing to step.
+    dims = _dtensor.sharded_dims(spec) if spec.mesh.get_coordinate() else []
+    cuts = [
+        [cut.split_factor, cut.dim, spec.mesh.get_group(d).group_name]
+        for d, cut in zip(dims, _dtensor.cuts_of(param))
+    ]
+    shard = local(param)
+    return [list(param.shape), list(shard.shape), str(shard.device), spec.mesh.device_type, cuts]
+
+
+def _axis(name: str) -> Axis:
+    group = process_group_named(name)
+    return Axis(name, dist.get_world_size(group), dist.get_rank(group))
+
+
+def _sharded_member(position: int, recipe: Recipe, sharding: Sharding) -> Member:
+    shape, own_shape, device_name, mesh_device, cuts = sharding
+    leading, device = recipe.batch_dims(shape), torch.device(device_name)
+    # Experts that are sharded whole need no other rank.
+    cuts = sorted((cut for cut in cuts if cut[1] >= leading), key=lambda cut: cut[0])
+    if not cuts:
+        own = own_shape if len(own_shape) == len(shape) else [0] * len(shape)
+        return Member(position, tuple(own), recipe, Team(device))
+    wire_device = None if device.type == mesh_device else torch.device(mesh_device)
+    team = Team(device, tuple(_axis(name) for *_, name in cuts), wire_device)
+    shape = (*own_shape[:leading], *shape[leading:])
+    return Member(position, shape, recipe, team, tuple(dim for _, dim, _ in cuts))
+
+
+def _recipes(request: Request) -> Iterator[Recipe | None]:
+    """For each position. It is None in the groups that AdamW steps."""
+    rule = RULES[request.rule]
+    for number, group in enumerate(request.groups):
+        recipe = recipe_of(group, number) if rule.of(group) is rule else None
+        yield from [recipe] * len(group["params"])
+
+
+def members_of(request: Request, stepped: Collection[int]) -> tuple[Member, ...]:
+    """`stepped` are the positions that have a gradient on this rank."""
+    recipes, shardings = list(_recipes(request)), request.shardings
+    own = (group["params"] for group in request.groups)
+    params = request.columns["param"] if request.columns else list(chain.from_iterable(own))
+    replicas = (_axis(request.replicas),) if request.replicas else ()
+    members, teams = [], dict[torch.device, Team]()
+    for position, (param, recipe) in enumerate(zip(params, recipes)):
+        sharding = shardings and shardings[position]
+        if recipe is None or not (sharding or position in stepped):
+            continue
+        shape = sharding[0] if sharding else param.shape
+        if len(shape) != 2 or recipe.split:
+            recipe.check_shape(shape, partial(request.name_tensor, "param", position))
+        if position in stepped and param.is_complex():
+            name = request.name_tensor("param", position)
+            raise ValueError(f"{name}: expected a real matrix, got {param.dtype}")
+        if not sharding:
+            device = param.device
+            team = teams.get(device) or teams.setdefault(device, Team(device, replicas))
+            members.append(Member(position, tuple(shape), recipe, team))
+        elif (
+            member := _sharded_member(position, recipe, sharding)
+        ).cut_dims or position in stepped:
+            members.append(member)
+    return tuple(members)

@@ -1,0 +1,194 @@
+"""Plans a step from shapes alone, so that every rank arrives at the same plan.
+
+Parameters go in *waves*, which bound the memory. A wave's directions lie in one buffer. They are
+cut into *lots*, each of which one rank owns, and an owner's equal matrices make a batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from .exchange import Axis, Block, ReplicaHop, ShardHop, shard_shape
+from .iteration import Iteration, working_dtype
+from .recipe import Recipe, Shape
+
+# Together they stay below 1 GiB, unless a single parameter needs more.
+DIRECTION_BYTES, SCRATCH_BYTES = 256 << 20, 704 << 20
+_ALIGNMENT = 8
+
+
+class Team(NamedTuple):
+    """The ranks that orthogonalise a parameter together."""
+
+    device: torch.device
+    # Those that cut its matrices, the outermost cut first, or else the one axis of its replicas.
+    axes: tuple[Axis, ...] = ()
+    # Where the collectives want their tensors, which is not `device` if FSDP2 offloads.
+    wire_device: torch.device | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+
+class Member(NamedTuple):
+    position: int
+    shape: Shape  # of all that its team has of it
+    recipe: Recipe
+    team: Team
+    cut_dims: tuple[int, ...] = ()  # for each axis, unless the team are replicas
+
+
+class Lot(NamedTuple):
+    """Whole matrices of one member: [count, rows, columns], or [1, *shape] if it is flattened."""
+
+    first: int  # among the member's matrices
+    shape: Shape
+    cut_dims: tuple[int, ...]
+    parts: tuple[Iteration, ...]  # of each matrix
+
+    @property
+    def operations(self) -> int:
+        return self.shape[0] * sum(part.operations for part in self.parts)
+
+    def shape_after(self, cuts: int, team: Team) -> Shape:
+        """What this rank has of it, after the first `cuts` cuts."""
+        shape = self.shape
+        for dim, axis in zip(self.cut_dims[:cuts], team.axes):
+            shape = shard_shape(shape, dim, axis.size, axis.rank)
+        return shape
+
+    def matrices_at(self, offset: int) -> Iterator[tuple[Iteration, int]]:
+        for part in self.parts * self.shape[0]:
+            yield part, offset
+            offset += part.height * part.width
+
+
+class Wave(NamedTuple):
+    team: Team
+    positions: tuple[int, ...]
+    offsets: tuple[int, ...]
+    elements: int  # that each buffer needs
+    hops: list[ShardHop] | list[ReplicaHop]
+    batches: list[tuple[Iteration, tuple[int, ...]]]
+    scratch_bytes: int
+
+
+def _lots_of(member: Member) -> list[Lot]:
+    recipe, leading = member.recipe, member.recipe.batch_dims(member.shape)
+    count, matrix = math.prod(member.shape[:leading]), member.shape[leading:]
+    height, width = math.prod(matrix[:1]), math.prod(matrix[1:])
+    if count * height * width == 0:
+        return []
+    parts = tuple(
+        Iteration(rows, width, recipe.coefficients, recipe.eps, recipe.lr_ratio(rows, width))
+        for rows in recipe.split or [height]
+    )
+    share = -(-count // member.team.size)
+    cut_dims = tuple(dim - leading + 1 for dim in member.cut_dims)
+    return [
+        Lot(first, (min(share, count - first), *matrix), cut_dims, parts)
+        for first in range(0, count, share)
+    ]
+
+
+def _owners(lots: Sequence[Lot], team_size: int) -> list[int]:
+    """The dearest lot first, each to the rank that has least to do."""
+    loads, owners = [0] * team_size, [0] * len(lots)
+    costs = [lot.operations for lot in lots]
+    for index in sorted(range(len(lots)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners
+
+
+def _route(
+    team: Team, lots: list[Lot], blocks: list[Block]
+) -> tuple[list[ShardHop] | list[ReplicaHop], list[Lot], list[Block]]:
+    """The hops, and the lots that this rank owns after them, with their places."""
+    if not team.axes or not lots:
+        return list[ShardHop](), lots, blocks
+    owners = _owners(lots, team.size)
+    if not lots[0].cut_dims:
+        (axis,) = team.axes
+        sharing = ReplicaHop(axis, blocks, owners)
+        return [sharing], [lot for lot, o in zip(lots, owners) if o == axis.rank], sharing.owned
+    hops = []
+    for level, axis in reversed(list(enumerate(team.axes))):
+        joined = [(lot.shape_after(level, team), lot.cut_dims[level]) for lot in lots]
+        hops.append(ShardHop(axis, blocks, [owner % axis.size for owner in owners], joined))
+        kept = [index for index, owner in enumerate(owners) if owner % axis.size == axis.rank]
+        lots, owners = [lots[i] for i in kept], [owners[i] // axis.size for i in kept]
+        blocks = hops[-1].owned
+    return hops, lots, blocks
+
+
+def _batches(
+    lots: list[Lot], blocks: list[Block], dtype: torch.dtype
+) -> Iterator[tuple[Iteration, tuple[int, ...]]]:
+    equal: dict[Iteration, list[int]] = {}
+    for lot, block in zip(lots, blocks):
+        for iteration, offset in lot.matrices_at(block.offset):
+            equal.setdefault(iteration, []).append(offset)
+    for iteration, offsets in equal.items():
+        most = max(1, SCRATCH_BYTES // iteration.scratch_bytes(1, dtype))
+        count = -(-len(offsets) // most)
+        yield from ((iteration, tuple(offsets[index::count])) for index in range(count))
+
+
+def _wave(team: Team, members: list[tuple[Member, list[Lot]]]) -> Wave:
+    cuts, lots, blocks, offsets = len(team.axes), [], [], [0]
+    for _, own in members:
+        shapes = [lot.shape_after(cuts, team) for lot in own]
+        *starts, end = accumulate(map(math.prod, shapes), initial=offsets[-1])
+        lots += own
+        blocks += map(Block, starts, shapes)
+        offsets.append(-(-end // _ALIGNMENT) * _ALIGNMENT)
+    hops, lots, blocks = _route(team, lots, blocks)
+    dtype = working_dtype(team.wire_device or team.device)
+    batches = list(_batches(lots, blocks, dtype))
+    return Wave(
+        team,
+        tuple(member.position for member, _ in members),
+        tuple(offsets[:-1]),
+        max([offsets[-1], *(hop.elements for hop in hops)]),
+        hops,
+        batches,
+        max((iteration.scratch_bytes(len(own), dtype) for iteration, own in batches), default=0),
+    )
+
+
+def _waves_of(team: Team, members: list[Member]) -> Iterator[Wave]:
+    """A wave ends where each rank has had as many lots, or the others would wait for some."""
+    limit = DIRECTION_BYTES // torch.bfloat16.itemsize // (2 if team.axes else 1)
+    limit *= team.size if members[0].cut_dims else 1
+    dearest_first = sorted(
+        ((member, _lots_of(member)) for member in members),
+        key=lambda pair: (-pair[1][0].operations if pair[1] else 0, pair[0].shape),
+    )
+    taken, lots, elements = list[tuple[Member, list[Lot]]](), 0, 0
+    for member, own in dearest_first:
+        size = math.prod(member.shape)
+        next_round = size * max(1, team.size // max(len(own), 1))
+        is_even_and_full = lots % team.size == 0 and elements + next_round > limit
+        if lots >= team.size and (is_even_and_full or elements > 2 * limit):
+            yield _wave(team, taken)
+            taken, lots, elements = [], 0, 0
+        taken.append((member, own))
+        lots, elements = lots + len(own), elements + size
+    yield _wave(team, taken)
+
+
+# Stepping in backward has a schedule for each bucket.
+@functools.lru_cache(maxsize=256)
+def schedule(members: tuple[Member, ...]) -> list[Wave]:
+    teams: dict[Team, list[Member]] = {}
+    for member in members:
+        teams.setdefault(member.team, []).append(member)
+    return [wave for team, own in teams.items() for wave in _waves_of(team, own)]

@@ -1,0 +1,81 @@
+"""Drives a step of Muon: the library runs each pass that is yielded to it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .members import members_of
+from .schedule import Wave, schedule
+
+if TYPE_CHECKING:
+    from .._step.request import Request
+
+
+class Stage(NamedTuple):
+    """csrc/host/passes.cpp reads it."""
+
+    is_second_pass: bool
+    directions: Tensor
+    positions: Sequence[int]
+    offsets: Sequence[int]
+
+
+class _Memory:
+    """All that the waves need on one device. It is taken before anything is written."""
+
+    def __init__(self, device: torch.device, waves: list[Wave]) -> None:
+        def longest(sizes: list[int], dtype: torch.dtype) -> Tensor:
+            return torch.empty(max(sizes, default=0), dtype=dtype, device=device)
+
+        at_work = [wave for wave in waves if _working_device(wave) == device]
+        own = [wave for wave in waves if device in (wave.team.device, wave.team.wire_device)]
+        self.directions = longest([wave.elements for wave in own], torch.bfloat16)
+        self.spare = longest([wave.elements for wave in at_work if wave.hops], torch.bfloat16)
+        self.scratch = longest([wave.scratch_bytes for wave in at_work], torch.uint8)
+
+
+def _working_device(wave: Wave) -> torch.device:
+    return wave.team.wire_device or wave.team.device
+
+
+def _orthogonalise(wave: Wave, memory: _Memory) -> None:
+    buffers = memory.directions, memory.spare
+    for hop in wave.hops:
+        buffers = hop.gather(*buffers)
+    # Autocast would choose a dtype of its own for the products.
+    with torch.autocast(_working_device(wave).type, enabled=False):
+        for iteration, offsets in wave.batches:
+            iteration.orthogonalise(buffers[0], offsets, memory.scratch)
+    for hop in wave.hops[::-1]:
+        buffers = hop.scatter(*buffers)
+
+
+def _run(
+    waves: list[Wave], memories: dict[torch.device, _Memory], stepped: set[int]
+) -> Iterator[Stage]:
+    for wave in waves:
+        directions = memories[wave.team.device].directions[: wave.elements]
+        working = memories[_working_device(wave)]
+        # Other ranks may have a gradient for a shard of a matrix where this one has none.
+        if not stepped.issuperset(wave.positions):
+            directions.zero_()
+        yield Stage(False, directions, wave.positions, wave.offsets)
+        if wave.team.wire_device:
+            working.directions[: wave.elements].copy_(directions)
+        _orthogonalise(wave, working)
+        if wave.team.wire_device:
+            directions.copy_(working.directions[: wave.elements])
+        yield Stage(True, directions, wave.positions, wave.offsets)
+
+
+def stages_of(request: Request, positions: Collection[int]) -> Iterator[Stage]:
+    """Checks and allocates at once. The work is done as the result is iterated."""
+    stepped = set(positions)
+    members = members_of(request, stepped)
+    waves = [] if request.rehearses else schedule(members)
+    devices = {device for wave in waves for device in (wave.team.device, _working_device(wave))}
+    return _run(waves, {device: _Memory(device, waves) for device in devices}, stepped)

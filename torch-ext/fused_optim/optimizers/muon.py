@@ -1,0 +1,118 @@
+"""Muon: momentum, orthogonalised matrix by matrix (Jordan et al., 2024)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from .._dense_optimizer import DenseOptimizer
+from .._muon.model_groups import groups_of
+from .._muon.recipe import recipe_of
+from .._state.saving import mark_packed_buffers
+from .._step.live import LiveRequest, parameter_name
+from .._types import Group, Masks, Number, Params
+
+# Every group has these keys, because a distributed checkpoint carries no others.
+_GROUP_DEFAULTS = {"use_muon": True, "matrices": None, "split": None}
+
+
+class Muon(DenseOptimizer):
+    """Muon for a model's hidden matrices and AdamW for the rest: `Muon(Muon.groups(model))`.
+
+    A group may also have these keys. `use_muon=False` steps it by AdamW. For more than two
+    dimensions, `matrices="flatten"` takes `[out, rest]`, as for filters, and `"batched"` the last
+    two, as for experts. `split=(q, k, v)` makes matrices of their own of so many rows.
+
+    Args:
+        params: tensors, (name, tensor) pairs, or groups of them.
+        lr: the learning rate, a number or a one-element tensor.
+        weight_decay: each step multiplies the weights by 1 - lr * weight_decay.
+        momentum: the decay of the gradient's average.
+        nesterov: look ahead along the momentum.
+        ns_coefficients: (a, b, c) of the Newton-Schulz iteration, or a triple for each iteration.
+        eps: the least that a matrix is divided by before the iteration, in place of its norm.
+        ns_steps: the number of iterations, if there is a single triple.
+        adjust_lr_fn: multiplies the update of an h x w matrix by sqrt(max(1, h / w)) with None or
+            "original", by 0.2 * sqrt(max(h, w)) with "match_rms_adamw", and by sqrt(h / w) with
+            "spectral_unclamped".
+        adamw_betas, adamw_eps: for the groups with `use_muon=False`.
+        process_group: DDP's replicas, which then share the work. DTensors follow their mesh.
+    """
+
+    _rule_name = "muon"
+    _others_count_steps = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Number = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        adamw_betas: tuple[Number, Number] = (0.9, 0.95),
+        adamw_eps: float = 1e-8,
+        process_group: torch.distributed.ProcessGroup | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        seed: int = 0,
+        ema_decay: float | None = None,
+        offload: bool = False,
+    ) -> None:
+        arguments = {**locals(), **_GROUP_DEFAULTS}
+        del arguments["process_group"]
+        if not isinstance(process_group, (torch.distributed.ProcessGroup, type(None))):
+            raise TypeError(f"process_group: expected one with this rank, got {process_group!r}")
+        # By its name, which an op can carry and deepcopy can copy.
+        self._replicas = None if process_group is None else process_group.group_name
+        super().__init__(params, arguments)
+
+    @staticmethod
+    def groups(model: torch.nn.Module, *, adamw: Iterable[Any] = ()) -> list[Group]:
+        """Named groups of a model's trainable parameters, to pass to `Muon`.
+
+        Muon gets "matrices", "filters" and "experts". AdamW gets "embeddings", which include the
+        head that `get_output_embeddings()` gives, and "vectors", which do not decay.
+
+        Args:
+            model: any module. Call this after sharding it.
+            adamw: more for AdamW, such as another head: parameters, modules, or their names.
+        """
+        return groups_of(model, adamw)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_replicas": self._replicas}
+
+    def _required_keys(self) -> list[str]:
+        return ["lr", "momentum", "ns_coefficients"]
+
+    def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
+        checkpoint = super()._to_checkpoint(packed)
+        mark_packed_buffers(checkpoint, *self._rule.states)
+        return checkpoint
+
+    def _check_members(self, group: Group, number: int) -> None:
+        recipe, named = recipe_of(group, number), [{"name": number, **group}]
+        for index, param in enumerate(
+            group["params"] if self._rule.of(group) is self._rule else ()
+        ):
+            recipe.check_shape(param.shape, partial(parameter_name, named, index))
+
+    def _request(self, mask: Masks, grad_norm: Number | None) -> LiveRequest:
+        request = super()._request(mask, grad_norm)
+        request.replicas = self._replicas
+        return request
