@@ -50,9 +50,12 @@ struct MatrixBatch {
 // Where each matrix begins among the directions.
 using MatrixOffsets = std::vector<int64_t>;
 
+// Where an iteration has diverged, the direction is zero. A direction that was not finite to begin
+// with has a root of NaN.
 template <class From, class To>
 FO_INLINE auto rescaled(typename From::Bits stored, float root) {
-  return typename To::Bits(To::store(From::load(stored) * root * root));
+  const float value = From::load(stored);
+  return typename To::Bits(To::store(choose(value - value == 0, value, 0.0f) * root * root));
 }
 
 // In double, where no square overflows or underflows.

@@ -51,13 +51,14 @@ bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-Error allocate_pinned(int64_t bytes, void*& memory) {
-  return describe(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped));
+Error pin(void* memory, int64_t bytes) {
+  return describe(
+      cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
 }
 
-Error free_pinned(void* memory) {
+Error unpin(void* memory) {
   const cudaError_t error = cudaDeviceSynchronize();
-  return describe(error == cudaSuccess ? cudaFreeHost(memory) : error);
+  return describe(error == cudaSuccess ? cudaHostUnregister(memory) : error);
 }
 
 bool is_pinned(const void* address) {

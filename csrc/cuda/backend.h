@@ -32,9 +32,9 @@ Error sum_duplicates(const Duplicates& duplicates, void* stream);
 Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bool goes_in,
                     void* stream);
 
-// Host memory that kernels reach at the same address. Freeing it waits for the device.
-Error allocate_pinned(int64_t bytes, void*& memory);
-Error free_pinned(void* memory);
+// Lets kernels reach host memory at its own address. Unpinning waits for the device.
+Error pin(void* memory, int64_t bytes);
+Error unpin(void* memory);
 bool is_pinned(const void* address);
 
 }  // namespace fused_optim::cuda

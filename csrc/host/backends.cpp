@@ -95,18 +95,18 @@ void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffset
 #endif
 }
 
-void* allocate_pinned([[maybe_unused]] Device gpu, [[maybe_unused]] int64_t bytes) {
-  void* memory = nullptr;
+void pin([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory,
+         [[maybe_unused]] int64_t bytes) {
 #ifdef CUDA_KERNEL
-  on_gpu(gpu, [&] { return cuda::allocate_pinned(bytes, memory); });
+  on_gpu(gpu, [&] { return cuda::pin(memory, bytes); });
+#else
+  throw Error{"this build has no CUDA kernels"};
 #endif
-  if (!memory) throw Error{"this build has no CUDA kernels"};
-  return memory;
 }
 
-void free_pinned([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory) {
+void unpin([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory) {
 #ifdef CUDA_KERNEL
-  on_gpu(gpu, [&] { return cuda::free_pinned(memory); });
+  on_gpu(gpu, [&] { return cuda::unpin(memory); });
 #endif
 }
 

@@ -25,9 +25,9 @@ void run_duplicates(Device device, const Duplicates& duplicates);
 void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffsets& offsets,
                   bool goes_in);
 
-// Host memory in which a GPU's kernels can step a state. Freeing it waits for that GPU.
-void* allocate_pinned(Device gpu, int64_t bytes);
-void free_pinned(Device gpu, void* memory);
+// Lets a GPU's kernels step a state in host memory. Unpinning waits for that GPU.
+void pin(Device gpu, void* memory, int64_t bytes);
+void unpin(Device gpu, void* memory);
 bool is_pinned(Device gpu, const Tensor& tensor);
 
 }  // namespace fused_optim::host

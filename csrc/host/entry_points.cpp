@@ -79,15 +79,21 @@ Object move(const Object& arguments) {
 
 Device gpu_at(const Object& index) { return {kTorch.cuda, int32_t(index.integer())}; }
 
-// (index of the GPU, bytes) -> the address
-Object pin(const Object& arguments) {
-  const void* memory = allocate_pinned(gpu_at(arguments[0]), arguments[1].integer());
-  return Object::owned(Py_BuildValue("L", reinterpret_cast<long long>(memory)));
+// (index of the GPU, address, bytes) -> None
+Object pin_memory(const Object& arguments) {
+  pin(gpu_at(arguments[0]), reinterpret_cast<void*>(arguments[1].integer()),
+      arguments[2].integer());
+  return Object::none();
 }
 
 // (index of the GPU, address) -> None
-Object unpin(const Object& arguments) {
-  free_pinned(gpu_at(arguments[0]), reinterpret_cast<void*>(arguments[1].integer()));
+Object unpin_memory(const Object& arguments) {
+  const Device gpu = gpu_at(arguments[0]);
+  void* memory = reinterpret_cast<void*>(arguments[1].integer());
+  {
+    const WithoutLock unlocked;
+    unpin(gpu, memory);
+  }
   return Object::none();
 }
 
@@ -120,8 +126,8 @@ int64_t entry_point_address(const std::string& name) {
       {"check_group", guarded<check_group>},
       {"convert_blocks", guarded<convert>},
       {"move_matrices", guarded<move>},
-      {"allocate_pinned", guarded<pin>},
-      {"free_pinned", guarded<unpin>},
+      {"pin", guarded<pin_memory>},
+      {"unpin", guarded<unpin_memory>},
       {"cpu_instruction_set", guarded<cpu_instruction_set>}};
   for (const auto& [known, function] : entry_points) {
     if (name == known) return reinterpret_cast<int64_t>(function);

@@ -269,9 +269,11 @@ const Tensor& Step::claim_state(const Draft& draft, const Name& key) {
   const Label label = request_.label(key.text.c_str(), draft.parameter.position);
   const Tensor& state = request_.claims.claim(request_.state(key), label, true);
   const Device device = draft.param.device;
+  // An empty state has no memory to be in.
+  if (state.numel == 0 && (state.device.is_cpu() || state.device == device)) return state;
   const bool is_offloaded = draft.parameter.group.offloads && !device.is_cpu();
   state.expect_device(is_offloaded ? Device::cpu() : device);
-  if (is_offloaded && state.numel > 0) {
+  if (is_offloaded) {
     state.expect_aligned();
     if (!is_pinned(device, state)) label.refuse("pinned memory with offload=True", "other memory");
   }

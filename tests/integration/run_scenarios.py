@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from integration import checkpoint_scenarios, muon_scenarios, step_scenarios  # noqa: F401
+from integration import backward_scenarios, checkpoint_scenarios, muon_scenarios, step_scenarios  # noqa: F401
 from integration.ranks import DEVICE, SCENARIOS
 
 if __name__ == "__main__":

@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from . import _dtensor
+from ._backward import BackwardHandle, scaler_refusal
 from ._master_optimizer import MasterWeightOptimizer
-from ._optimizer import evaluate
+from ._optimizer import evaluate, never_compiled
+from ._options import plain
 from ._rules import AVERAGE
-from ._state import weights
+from ._state import pinned, weights
 from ._state.layout import Layout
+from ._step.live import rehearse
 from ._torch_internals import local
 from ._types import Closure, Number
 
@@ -30,6 +33,7 @@ master_weights: keep bfloat16 weights exact as float32, with a 16-bit residual.
 state_dtype: torch.float32, torch.bfloat16 or torch.int8; by default the parameter's.
 seed: of the rounding noise.
 ema_decay: keep an average of the weights, for `ema_weights` and `ema_state_dict`.
+offload: keep the state of GPU parameters in pinned host memory. The results are the same.
 fused: let the kernel unscale and skip for GradScaler, which then does not wait for the GPU.
 foreach, capturable: accepted as in torch. The kernels run either way.
 """
@@ -50,21 +54,78 @@ class DenseOptimizer(MasterWeightOptimizer):
                 if several optimizers or ranks are to share one. By default it is measured.
         """
         loss = evaluate(closure)
-        self._take_step(None, grad_norm)
+        if self._record["backward"] is None:
+            self._take_step(None, grad_norm)
+        else:
+            never_compiled(DenseOptimizer._finish_backward)(self)
         return loss
+
+    def step_in_backward(
+        self, model: torch.nn.Module, *, max_param_grad_norm: float | None = None
+    ) -> BackwardHandle:
+        """Steps each parameter as soon as its gradient is final, and frees that gradient.
+
+        `step()` then only finishes what is pending, so the loop stays as it is. The handle has
+        `remove()`, and `with handle.accumulate():`, inside which gradients only add up. The global
+        norm is not known in time, so `max_grad_norm`, `skip_nonfinite` and GradScaler are refused.
+
+        Args:
+            model: the module with the parameters, after FSDP2 has sharded it. DDP is refused.
+            max_param_grad_norm: clip each gradient alone to this norm.
+        """
+        handle = BackwardHandle(self, model, plain(max_param_grad_norm))
+        self._set_backward(handle)
+        return handle
+
+    def _set_backward(self, handle: BackwardHandle | None) -> None:
+        self._record["backward"] = handle
+        # A scaler would otherwise fail on the missing gradients, without saying why.
+        self._follow_grad_scaler(always=handle is not None)
+
+    def _finish_backward(self) -> None:
+        if hasattr(self, "found_inf"):
+            raise scaler_refusal()
+        self._record["backward"].finish(self)
+
+    def _rehearse(self, makes_state: bool) -> list[Tensor]:
+        """Validates a step that has no gradients yet. Returns the parameters that got a state."""
+        self._refuse_while_blocked()
+        try:
+            rehearse(self._request(None, None))
+        except RuntimeError:  # it may only be that an option has changed
+            self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
+            rehearse(self._request(None, None))
+        made = self._make_state(lambda param: param.requires_grad) if makes_state else []
+        try:
+            if made:
+                rehearse(self._request(None, None))
+        except BaseException:
+            self._forget_state(made)
+            raise
+        return made
+
+    def _forget_state(self, params: list[Tensor]) -> None:
+        """A wrapper's entries stay."""
+        for param in params:
+            entry = self.state.pop(param, {})
+            if rest := {k: v for k, v in entry.items() if k not in self._rule.state_keys}:
+                self.state[param] = rest
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with a float32 copy of each average that `ema_decay` keeps.
+
+        Those that are offloaded are on the CPU.
 
         Args:
             model: the module with the parameters. Its buffers and frozen ones stay as they are.
         """
         averaged = self._averaged()
+        pinned.wait_for_steps()
 
         def average_of(param: Tensor) -> Tensor:
             average = self.state.get(param, {}).get(AVERAGE)
             if average is None:
-                return self._exact_weight(param, averaged[param])
+                return self._exact_weight(param, averaged[param], averaged[param].device_for(param))
             return _dtensor.like(param, local(average).clone())
 
         return weights.state_dict_with(model, averaged, average_of)
@@ -79,6 +140,7 @@ class DenseOptimizer(MasterWeightOptimizer):
         averages = {param: entry[AVERAGE] for param, entry in entries.items() if AVERAGE in entry}
         for param, average in averages.items():
             weights.expect_settable(AVERAGE, average, param)
+        pinned.wait_for_steps()
         outer = self._record["refusal"]
         try:
             self._record["refusal"] = "the parameters hold their averages inside ema_weights()"

@@ -11,8 +11,7 @@ from torch.autograd.graph import increment_version
 
 from ._optimizer import FusedOptimizer
 from ._rules import AVERAGE, RESIDUAL, STEP
-from ._state import master, weights
-from ._state.fitting import has_own_state
+from ._state import master, pinned, weights
 from ._state.layout import Layout
 from ._torch_internals import local
 
@@ -48,12 +47,16 @@ class MasterWeightOptimizer(FusedOptimizer):
     def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with the exact float32 value of each master weight.
 
+        Those whose state is offloaded are on the CPU.
+
         Args:
             model: the module with the parameters. Its buffers and frozen ones stay as they are.
         """
         self._refuse_while_blocked()
         masters = self._trained(lambda layout, param: layout.has_residual(param))
-        return weights.state_dict_with(model, masters, lambda p: self._exact_weight(p, masters[p]))
+        return weights.state_dict_with(
+            model, masters, lambda p: self._exact_weight(p, masters[p], masters[p].device_for(p))
+        )
 
     def load_master_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
         """`model.load_state_dict(state_dict)`, but master weights take float32 values exactly.
@@ -90,21 +93,22 @@ class MasterWeightOptimizer(FusedOptimizer):
             if (param.requires_grad or self.state.get(param)) and condition(layout, param)
         }
 
-    def _exact_weight(self, param: Tensor, layout: Layout) -> Tensor:
+    def _exact_weight(
+        self, param: Tensor, layout: Layout, device: torch.device | None = None
+    ) -> Tensor:
+        pinned.wait_for_steps()
         residual = self.state.get(param, {}).get(RESIDUAL) if layout.has_residual(param) else None
-        return master.exact_weight(param, residual)
+        return master.exact_weight(param, residual, device)
 
     @torch.no_grad()
     def _create_all_states(self, wanted: Tensor) -> None:
         """torch.distributed.checkpoint expects a state for all trained parameters, or for none."""
         self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
-        for param, layout in self._layouts().items():
-            entry = self.state.get(param, {})
-            if (param.requires_grad or param is wanted) and not has_own_state(entry, self._rule):
-                self.state[param] = {**entry, **layout.create(param)}
+        self._make_state(lambda param: param.requires_grad or param is wanted)
 
     @torch.no_grad()
     def _set_weight(self, param: Tensor, value: Tensor) -> None:
+        pinned.wait_for_steps()
         entry = self.state.get(param, {})
         if RESIDUAL in entry and param.dtype == torch.bfloat16:
             master.split_into(local(value), param, entry[RESIDUAL])

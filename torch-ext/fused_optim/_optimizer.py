@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -15,11 +15,11 @@ from torch import Tensor
 from . import _dtensor
 from ._options import check_group, needs_norm, plain, state_dtype_of
 from ._rules import RULES, STEP, Rule
-from ._state import loading, saved_groups, saving
+from ._state import loading, pinned, saved_groups, saving
 from ._state import rows as row_states
-from ._state.conversion import step_in
-from ._state.fitting import Fitter, has_own_state, is_capturing
-from ._state.layout import Layout
+from ._state.conversion import Conversion, step_in
+from ._state.fitting import Fitter, has_own_state
+from ._state.layout import Layout, explaining_shortage
 from ._state.template import Template
 from ._step.functional import refuse_negative
 from ._step.live import LiveRequest, parameter_name, step_gathered
@@ -40,7 +40,7 @@ _ALL_OPTIMIZERS: WeakSet[FusedOptimizer] = WeakSet()
 # checkpoint does not load into an optimizer that has a key which it lacks.
 _ONLY_WHERE_SET = {"ema_decay": None, "offload": False}
 
-_never_compiled = functools.cache(torch.compiler.disable)
+never_compiled = functools.cache(torch.compiler.disable)
 
 
 def evaluate(closure: Closure | None) -> Any:
@@ -88,9 +88,11 @@ class FusedOptimizer(TorchOptimizer):
             "is_in_use": False,  # whether it has been stepped or loaded
             "template": None,  # while the state is one that a distributed checkpoint may fill
             "was_captured": False,
+            "backward": None,  # the handle, while parameters are stepped in backward
         }
 
     def __getstate__(self) -> dict[str, Any]:
+        pinned.wait_for_steps()
         return {**super().__getstate__(), "_built_with": self._record["built_with"]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -175,11 +177,17 @@ class FusedOptimizer(TorchOptimizer):
         if not isinstance(new, Tensor) or not new.is_leaf or (new is not old and id(new) in places):
             raise ValueError("new: expected a leaf tensor that is not yet in this optimizer")
         (group, index), entry = places[id(old)], self.state.get(old, {})
-        layout = Layout(self._rule, group)
+        pinned.wait_for_steps()
+        layout = Layout(self._rule, {**group, "offload": False})
         before = row_states.as_it_was(old, entry, layout)
         rows = row_states.checked_rows(rows, before, new)
         if has_own_state(entry, self._rule):
             entry = row_states.state_for(new, before, entry, layout, rows, new is not old)
+            if (wanted := Layout(self._rule, group)).is_offloaded(new):
+                with explaining_shortage(self._rule, self.param_groups):
+                    entry = wanted.settled(
+                        Conversion(new, wanted, lambda _: True).convert(entry), new
+                    )
         group["params"][index] = new
         self.state.pop(old, None)
         if entry:
@@ -197,6 +205,16 @@ class FusedOptimizer(TorchOptimizer):
         loading.release(self._record["borrowed"])
         self.state.update(self._fitter.for_step(self.param_groups, self.state, self._name_tensor))
 
+    def _make_state(self, is_wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+        """For the wanted parameters that have none yet, which it returns."""
+
+        def is_due(param: Tensor) -> bool:
+            return is_wanted(param) and not has_own_state(self.state.get(param), self._rule)
+
+        made = self._fitter.for_step(self.param_groups, self.state, self._name_tensor, is_due)
+        self.state.update(made)
+        return list(made)
+
     def _refuse_while_blocked(self) -> None:
         if self._record["refusal"]:
             raise RuntimeError(self._record["refusal"])
@@ -210,20 +228,24 @@ class FusedOptimizer(TorchOptimizer):
         # Where torch.compile has given up on this function, it would still compile those that it
         # calls, and they would make no state. If nobody has imported it, it is not running.
         elif COMPILER_MODULE in sys.modules:
-            _never_compiled(FusedOptimizer._step_eagerly)(self, mask, grad_norm)
+            never_compiled(FusedOptimizer._step_eagerly)(self, mask, grad_norm)
         else:
             self._step_eagerly(mask, grad_norm)
 
-    def _step_eagerly(self, mask: Masks, grad_norm: Number | None) -> None:
+    def _step_eagerly(
+        self, mask: Masks, grad_norm: Number | None, only: Collection[int] | None = None
+    ) -> None:
+        """`only` has the positions of the parameters to step, if those are not all."""
         self._refuse_while_blocked()
         record = self._record
         is_first = not (record["has_stepped"] or self.state)
         if not record["has_stepped"]:
             self._refuse_what_fsdp1_breaks(measures=grad_norm is None)
         loading.release(record["borrowed"])
-        record["was_captured"] |= is_capturing()
+        record["was_captured"] |= pinned.is_capturing()
         request = self._request(mask, grad_norm)
-        if is_watched() or not request.run():
+        request.only = only
+        if only is not None or is_watched() or not request.run():
             step_gathered(request, self._fitter)
         template = Template.after_first_step(self._rule, self.param_groups) if is_first else None
         record.update(has_stepped=True, is_in_use=True, template=template)
@@ -264,6 +286,7 @@ class FusedOptimizer(TorchOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values that any tool can store."""
+        pinned.wait_for_steps()
         # A checkpoint's groups must describe its tensors, so changed options take effect now.
         self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
         checkpoint = super().state_dict()
@@ -283,6 +306,7 @@ class FusedOptimizer(TorchOptimizer):
         """
         if self._record["refusal"] != _HALF_LOADED:
             self._refuse_while_blocked()
+        pinned.wait_for_steps()
         pre_hooks, post_hooks = self._load_hooks()
         state_dict = state_dict.copy()
         for hook in pre_hooks:
@@ -291,7 +315,8 @@ class FusedOptimizer(TorchOptimizer):
 
         others = [other for other in _ALL_OPTIMIZERS if other is not self]
         own = loading.addresses(self.state.values())
-        state = loading.make_state(readings, self.state, others, self._record["was_captured"])
+        with explaining_shortage(self._rule, groups):
+            state = loading.make_state(readings, self.state, others, self._record["was_captured"])
         taken = loading.addresses(state.values()) - own
         self._record["borrowed"] += loading.borrowed_tensors(
             state_dict["state"].values(), taken, self._rule
@@ -301,6 +326,8 @@ class FusedOptimizer(TorchOptimizer):
             {"state": defaultdict(dict, {**state, **unowned}), "param_groups": groups}
         )
         self._record.update(refusal=None, template=None, is_in_use=True)
+        if self._record["backward"]:
+            self._record["backward"].abandon_round()
         for hook in post_hooks:
             hook(self)
 

@@ -76,6 +76,8 @@ class Rule:
         self.sharded_keys += [state.codes for state in self.moments]
         self.state_keys = [STEP, *self.sharded_keys, BLOCK_LAYOUT]
         self.state_keys += [state.scales for state in self.moments]
+        # What `offload` keeps in host memory. The counter stays where the kernel counts.
+        self.offloaded_keys = [key for key in self.state_keys if key not in (STEP, BLOCK_LAYOUT)]
 
         # A group that turns `only_with` off has another rule. The lists of keys cover both.
         self.only_with: str | None = declared["only_with"]

@@ -6,7 +6,9 @@ csrc/host/torch_internals.cpp does the same for the library.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+import sys
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -139,6 +141,29 @@ def process_group_named(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type]
 
 
+def backward_id() -> int:
+    """Of the backward that is running, or -1. torch's own checkpoint and FSDP2 ask the same way."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_roots() -> list[Tensor]:
+    """What the running calls of `backward` were given. A GPU's hooks run in another thread."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    code = torch.autograd.backward.__code__
+    given = [f.f_locals["tensors"] for stack in stacks for f, _ in stack if f.f_code is code]
+    return [root for roots in given for root in roots if isinstance(root, Tensor)]
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """DDP and FSDP2 have no other way either."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    """Nothing public tells a scaler that is in use from one that was only made."""
+    return scaler._scale is not None
+
+
 def fsdp_modules() -> list[Any]:
     """Nothing public leads from a sharded parameter to the module that may hold a whole copy."""
     from torch.distributed._composable_state import _module_state_mapping
@@ -165,9 +190,9 @@ class TorchOptimizer(Optimizer):
     def _fit_states_while_compiling(self) -> None:
         self._init_group()
 
-    def _follow_grad_scaler(self) -> None:
+    def _follow_grad_scaler(self, always: bool = False) -> None:
         # GradScaler then passes `grad_scale` and `found_inf`, and does not wait for the GPU.
-        self._step_supports_amp_scaling = bool(self.defaults.get("fused"))
+        self._step_supports_amp_scaling = always or bool(self.defaults.get("fused"))
 
     def _load_hooks(self) -> tuple[list[Any], list[Any]]:
         # torch's load_state_dict casts every state to its parameter's dtype, so ours replaces it.

@@ -43,7 +43,7 @@ def empty_codes(param: Tensor, order: Sequence[int], device: torch.device | str)
     return torch.empty_permuted(local(param).shape, [*order], dtype=torch.int8, device=device)
 
 
-def create(param: Tensor, moments: Sequence[State]) -> Entry:
+def create(param: Tensor, moments: Sequence[State], device: torch.device) -> Entry:
     """Zero moments, whose blocks follow the parameter's memory."""
     if not moments:
         return {}
@@ -52,8 +52,8 @@ def create(param: Tensor, moments: Sequence[State]) -> Entry:
         order.sort(key=shard.stride, reverse=True)
     entry, blocks = {BLOCK_LAYOUT: new_layout(order, shard.numel())}, block_count(shard.numel())
     for state in moments:
-        entry[state.codes] = _dtensor.like(param, empty_codes(param, order, shard.device).zero_())
-        entry[state.scales] = torch.zeros(blocks, dtype=torch.float32, device=shard.device)
+        entry[state.codes] = _dtensor.like(param, empty_codes(param, order, device).zero_())
+        entry[state.scales] = torch.zeros(blocks, dtype=torch.float32, device=device)
     return entry
 
 
@@ -65,9 +65,9 @@ def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def pack(rule: Rule, param: Tensor, values: dict[State, Tensor]) -> Entry:
+def pack(rule: Rule, param: Tensor, values: dict[State, Tensor], device: torch.device) -> Entry:
     """New 8-bit moments with the local `values`, rounded to nearest."""
-    entry = create(param, list(values))
+    entry = create(param, list(values), device)
     order, elements = order_in(entry[BLOCK_LAYOUT], param), local(param).numel()
     flat = [_flat(value.permute(order), torch.float32) for value in values.values()]
     codes = _empties(len(flat), elements, torch.int8)

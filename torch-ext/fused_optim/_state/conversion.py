@@ -141,9 +141,11 @@ class Conversion:
     def __init__(self, param: Tensor, layout: Layout, may_keep: Callable[[Tensor], bool]) -> None:
         """A tensor that has the right form is used as it is, if `may_keep` agrees."""
         self.param, self.shard, self.layout, self.may_keep = param, local(param), layout, may_keep
+        self.device = layout.device_for(param)
 
     def convert(self, entry: Entry, keeps_float32: bool = True) -> Entry:
-        """`entry` is `checked`. What the layout needs and it lacks starts afresh."""
+        """`entry` is `checked`. What the layout needs and it lacks starts afresh. Nothing is
+        pinned yet."""
         param, layout, rule = self.param, self.layout, self.layout.rule
         found = moments_in(entry, rule)
         # The counter tells a rule whether its moments are new.
@@ -156,7 +158,7 @@ class Conversion:
         if _is_there(entry, AVERAGE):
             result[AVERAGE] = self._like_param(local(entry[AVERAGE]), widened(param))
         elif layout.averages:
-            result[AVERAGE] = master.exact_weight(param, entry.get(RESIDUAL))
+            result[AVERAGE] = master.exact_weight(param, entry.get(RESIDUAL), self.device)
         for state in rule.states:
             if state.counts_rows and _is_there(entry, state.key):
                 form = torch.empty(self.shard.shape[:1], dtype=torch.float32, device="meta")
@@ -167,11 +169,11 @@ class Conversion:
         return {**result, **{k: v for k, v in entry.items() if k not in rule.state_keys}}
 
     def _in_form(self, value: Tensor, form: Tensor) -> Tensor:
-        """`value` on the parameter's device, with the dtype and strides of the meta `form`."""
-        wanted = form.dtype, form.stride(), self.shard.device
+        """`value` on the state's device, with the dtype and strides of the meta `form`."""
+        wanted = form.dtype, form.stride(), self.device
         if (value.dtype, value.stride(), value.device) == wanted and self.may_keep(value):
             return value.detach()
-        return torch.empty_like(form, device=self.shard.device).copy_(value.detach())
+        return torch.empty_like(form, device=self.device).copy_(value.detach())
 
     def _like_param(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         form = torch.empty_like(self.shard, dtype=dtype, device="meta")
@@ -179,7 +181,7 @@ class Conversion:
 
     def _residual(self, pairs: Tensor | None) -> Tensor:
         if pairs is None:
-            return master.new_residual(self.param)
+            return master.new_residual(self.param, self.device)
         form = master.as_bytes(torch.empty_like(self.shard, dtype=torch.int16, device="meta"))
         return master.like_residual(self.param, self._in_form(local(pairs), form))
 
@@ -201,7 +203,7 @@ class Conversion:
         zero = torch.zeros((), dtype=param.dtype, device="cpu").expand(self.shard.shape)
         values = {state: values.get(state, zero) for state in wanted}
         if layout.is_packed and values:
-            return blocks.pack(layout.rule, param, values)
+            return blocks.pack(layout.rule, param, values, self.device)
         # The first moment tells the dtype of the others, which may have been per row.
         found_dtype = next((value.dtype for value in values.values() if keeps_float32), None)
         return {

@@ -10,13 +10,9 @@ from torch import Tensor
 from .._options import check_group
 from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule
 from .._types import Entry, Group, Namer
-from . import format_1
+from . import format_1, pinned
 from .conversion import Conversion, checked, is_packed, moments_in
-from .layout import Layout, is_16_bit, row_square_dtype
-
-
-def is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized()) and torch.cuda.is_current_stream_capturing()
+from .layout import Layout, explaining_shortage, is_16_bit, pinned_bytes, row_square_dtype
 
 
 def has_own_state(entry: Mapping[str, object] | None, rule: Rule) -> bool:
@@ -61,6 +57,7 @@ def _fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
         and (layout.master_weights if RESIDUAL in entry else not layout.has_residual(param))
         and not format_1.is_format_1(entry)
         and _moments_fit(entry, param, layout)
+        and not layout.misplaced(entry, param)
     )
 
 
@@ -71,18 +68,31 @@ def _was_widened(entry: Entry, param: Tensor, layout: Layout) -> bool:
     return not is_16_bit(param.dtype) and any(_fits(entry, own, layout) for own in earlier)
 
 
+def _has_grad(param: Tensor) -> bool:
+    return param.grad is not None
+
+
 class Fitter:
     def __init__(self, rule: Rule, adopt: Callable[[Entry, Group], Entry]) -> None:
         """`adopt` gives an entry from another library this class's keys."""
         self.rule, self.adopt = rule, adopt
 
     def for_step(
-        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], name: Namer
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, Entry],
+        name: Namer,
+        is_due: Callable[[Tensor], bool] = _has_grad,
     ) -> dict[Tensor, Entry]:
-        """New entries for the parameters with a gradient whose state is missing or does not fit."""
-        fitted = {}
-        for position, param, group, layout in self._unfit(groups, state, has_grad=True):
-            if is_capturing():
+        """New entries for the parameters that are due, and whose state is missing or does not fit."""
+        fitted, unfit = {}, list(self._unfit(groups, state, is_due))
+        # The system would rather kill the process than refuse the memory.
+        if any(layout.offloads for *_, layout in unfit):
+            with explaining_shortage(self.rule, groups):
+                if pinned_bytes(self.rule, groups) > (total := pinned.host_bytes()):
+                    raise pinned.Shortage(f"the machine has {total / 2**30:.2f} GiB")
+        for position, param, group, layout in unfit:
+            if pinned.is_capturing():
                 raise RuntimeError(
                     "a CUDA graph would make new state at every replay: "
                     "take one step before capturing"
@@ -92,28 +102,31 @@ class Fitter:
             if rows and has_own_state(entry, self.rule) and rows.key not in entry:
                 subject = name("param", position)
                 raise ValueError(f"{subject}: expected the state {rows.key!r}, got {list(entry)}")
-            fitted[param] = self._fit(entry, param, group, layout, name, position)
+            with explaining_shortage(self.rule, groups):
+                fitted[param] = self._fit(entry, param, group, layout, name, position)
         return fitted
 
     def in_place(self, groups: Sequence[Group], state: dict[Tensor, Entry], name: Namer) -> None:
         """Converts the state that there is, one parameter at a time."""
-        for position, param, group, layout in self._unfit(groups, state, has_grad=False):
+        for position, param, group, layout in self._unfit(groups, state, lambda _: True):
             if has_own_state(state.get(param), self.rule) and not _was_widened(
                 state[param], param, layout
             ):
-                state[param] = self._fit(state[param], param, group, layout, name, position)
+                with explaining_shortage(self.rule, groups):
+                    state[param] = self._fit(state[param], param, group, layout, name, position)
 
     def _unfit(
-        self, groups: Sequence[Group], state: Mapping[Tensor, Entry], has_grad: bool
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, Entry],
+        is_due: Callable[[Tensor], bool],
     ) -> Iterator[tuple[int, Tensor, Group, Layout]]:
         position = -1
         for group in groups:
             layout = Layout(self.rule, group)
             for param in group["params"]:
                 position += 1
-                if has_grad and param.grad is None:
-                    continue
-                if not _fits(state.get(param, {}), param, layout):
+                if is_due(param) and not _fits(state.get(param, {}), param, layout):
                     yield position, param, group, layout
 
     @torch.no_grad()
@@ -125,7 +138,8 @@ class Fitter:
                 return {**entry, **layout.create(param)}
             check_group(self.rule, group, is_new=False)
             layout.moment_dtype(param)
+            pinned.wait_for_steps()
             entry = checked(self.adopt(entry, group), param, layout.rule)
-            return Conversion(param, layout, may_keep=lambda _: True).convert(entry)
+            return layout.settled(Conversion(param, layout, lambda _: True).convert(entry), param)
         except ValueError as error:
             raise ValueError(f"{name('param', position)}: {error}") from None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from .. import _dtensor
 from .._options import state_dtype_of
 from .._rules import AVERAGE, RESIDUAL, STEP, Rule
 from .._torch_internals import local
-from .._types import Entry
-from . import blocks, master
+from .._types import Entry, Group
+from . import blocks, master, pinned
 
 
 def is_16_bit(dtype: torch.dtype) -> bool:
@@ -24,8 +25,8 @@ def widened(param: Tensor) -> torch.dtype:
     return torch.complex64 if param.is_complex() else torch.float32
 
 
-def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
-    return _dtensor.like(param, torch.zeros_like(local(param), dtype=dtype))
+def zeros_like(param: Tensor, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    return _dtensor.like(param, torch.zeros_like(local(param), dtype=dtype, device=device))
 
 
 def new_counter(param: Tensor, step: float) -> Tensor:
@@ -53,6 +54,35 @@ class Layout:
         self.is_packed = self.state_dtype == torch.int8
         self.master_weights = bool(group.get("master_weights"))
         self.averages = group.get("ema_decay") is not None
+        self.offloads = bool(group.get("offload"))
+
+    def is_offloaded(self, param: Tensor) -> bool:
+        return self.offloads and pinned.gpu_of(param) is not None
+
+    def device_for(self, param: Tensor) -> torch.device:
+        """Of the states that `offload` moves."""
+        return torch.device("cpu") if self.is_offloaded(param) else local(param).device
+
+    def misplaced(self, entry: Entry, param: Tensor) -> list[str]:
+        """The keys of the tensors that are in pinned memory and should not be, or the reverse."""
+        # The states of a model that was moved to the CPU may stay where they are.
+        if pinned.gpu_of(param) is None:
+            return []
+        return [
+            key
+            for key in self.rule.offloaded_keys
+            if isinstance(value := entry.get(key), Tensor)
+            and value.layout == torch.strided
+            and local(value).numel() > 0
+            and pinned.is_ours(value) != self.offloads
+        ]
+
+    def settled(self, entry: Entry, param: Tensor) -> Entry:
+        """An entry that was made on `device_for(param)`, in pinned memory if it is offloaded."""
+        gpu = pinned.gpu_of(param)
+        if not self.offloads or gpu is None:
+            return entry
+        return {**entry, **{k: pinned.copy_of(entry[k], gpu) for k in self.misplaced(entry, param)}}
 
     def has_residual(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype == torch.bfloat16
@@ -73,12 +103,13 @@ class Layout:
 
     def create(self, param: Tensor) -> Entry:
         entry, dtype = {STEP: new_counter(param, 0)}, self.moment_dtype(param)
+        device = self.device_for(param)
         if self.is_packed:
-            entry.update(blocks.create(param, self.moments))
+            entry.update(blocks.create(param, self.moments, device))
         else:
             entry.update(
                 {
-                    state.key: zeros_like(param, dtype)
+                    state.key: zeros_like(param, dtype, device)
                     for state in self.moments
                     if state != self.row_squares
                 }
@@ -86,9 +117,36 @@ class Layout:
         if self.row_squares:
             entry[self.row_squares.key] = for_each_row(param, 0, row_square_dtype(param))
         if self.has_residual(param):
-            entry[RESIDUAL] = master.new_residual(param)
+            entry[RESIDUAL] = master.new_residual(param, device)
         if self.averages:
-            entry[AVERAGE] = master.exact_weight(param, None)
+            entry[AVERAGE] = master.exact_weight(param, None, device)
         if self.row_steps:
             entry[self.row_steps.key] = for_each_row(param, 0)
-        return entry
+        return self.settled(entry, param)
+
+
+def pinned_bytes(rule: Rule, groups: Sequence[Group]) -> int:
+    """What the offloaded states of all trainable parameters take."""
+    total = 0
+    for group in groups:
+        layout = Layout(rule, group)
+        for param in group["params"]:
+            if (param.requires_grad or param.grad is not None) and layout.is_offloaded(param):
+                form = torch.empty_like(local(param), device="meta")
+                entry = Layout(rule, {**group, "offload": False}).create(form)
+                total += sum(
+                    entry[key].nbytes for key in layout.rule.offloaded_keys if key in entry
+                )
+    return total
+
+
+@contextmanager
+def explaining_shortage(rule: Rule, groups: Sequence[Group]) -> Iterator[None]:
+    try:
+        yield
+    except pinned.Shortage as error:
+        needed = pinned_bytes(rule, groups)
+        raise RuntimeError(
+            f"offload=True needs {needed / 2**30:.2f} GiB ({needed} bytes) of pinned host memory "
+            f"for the state, and could not get it: {error}"
+        ) from None

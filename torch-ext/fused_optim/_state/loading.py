@@ -166,8 +166,10 @@ def make_state(
     for reading in readings:
         old = old_state.pop(reading.param, {})
         entry = _convert(reading, old, in_use)
-        if in_place:
+        # Pinning is slow, and may fail.
+        if in_place or reading.layout.is_offloaded(reading.param):
             _reuse_memory(entry, old)
+        entry = reading.layout.settled(entry, reading.param)
         if entry:
             state[reading.param] = entry
     return state

@@ -19,16 +19,20 @@ def like_residual(param: Tensor, shard: Tensor) -> Tensor:
     return _dtensor.like(param, shard, (*param.shape, 2))
 
 
-def new_residual(param: Tensor) -> Tensor:
-    return like_residual(param, as_bytes(torch.zeros_like(local(param), dtype=torch.int16)))
+def new_residual(param: Tensor, device: torch.device) -> Tensor:
+    return like_residual(
+        param, as_bytes(torch.zeros_like(local(param), dtype=torch.int16, device=device))
+    )
 
 
-def exact_weight(param: Tensor, residual: Tensor | None) -> Tensor:
-    """A copy of `param` in float32, or in complex64."""
+def exact_weight(
+    param: Tensor, residual: Tensor | None, device: torch.device | None = None
+) -> Tensor:
+    """A copy of `param` in float32, or in complex64. By default it is on the same device."""
     dtype = torch.complex64 if param.is_complex() else torch.float32
-    weight = local(param).detach().to(dtype, copy=True)
+    weight = local(param).detach().to(device, dtype, copy=True)
     if residual is not None and param.dtype == torch.bfloat16:
-        pairs = local(residual)
+        pairs = local(residual).to(weight.device)
         if pairs.dtype != torch.uint8 or pairs.shape != (*weight.shape, 2):
             raise ValueError(
                 f"residual: expected a pair of bytes for each element of {list(weight.shape)}, "

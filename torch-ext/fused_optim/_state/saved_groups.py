@@ -58,6 +58,10 @@ def save(group: Group, built_with: Group, our_keys: Sequence[str]) -> Group:
     # Loading writes into the live tensor.
     if isinstance(saved["lr"], Tensor):
         saved["lr"] = saved["lr"].detach().clone()
+    # Where the state lies is not the checkpoint's business. A flattened distributed checkpoint
+    # needs every key of the live group, but neither stores nor looks for an empty dict.
+    if "offload" in saved:
+        saved["offload"] = {}
     saved[VERSION_KEY] = FORMAT_VERSION
     if built_with.keys() - sticky_options(group) or asks_for_another_precision(group, built_with):
         # A distributed checkpoint carries only keys that every group has, and splits containers.
@@ -87,7 +91,9 @@ def read(saved: Group, current: Group, built_with: Group, required: Sequence[str
             f"optimizer's group: expected {len(current['params'])} parameters, "
             f"got {len(saved['params'])}"
         )
-    group = deepcopy({key: value for key, value in saved.items() if key != "params"})
+    group = deepcopy(
+        {key: value for key, value in saved.items() if key not in ("params", "offload")}
+    )
     if VERSION_KEY in group:
         group[VERSION_KEY] = version
     if is_same_script:
@@ -103,7 +109,11 @@ def asks_for_another_precision(saved: Group, asked: Group) -> bool:
 
 def merge(saved: Group, current: Group, asked: Group, defaults: Group) -> Group:
     """The checkpoint's options win, as in torch, but the sticky ones that are `asked` stay set."""
-    keys = [key for key in (*defaults, "param_names") if key in current and key != "ema_decay"]
+    keys = [
+        key
+        for key in (*defaults, "param_names", "offload")
+        if key in current and key != "ema_decay"
+    ]
     kept = {key: _STICKY[key] if key in sticky_options(current) else current[key] for key in keys}
     group = {**kept, **saved, "params": current["params"], VERSION_KEY: FORMAT_VERSION}
     if group.pop(_SAME_SCRIPT, False):

@@ -32,7 +32,9 @@ def save_entry(entry: Entry, param: Tensor, rule: Rule) -> Entry:
         return entry if all(map(is_, saved.values(), entry.values())) else saved
     # Once spread over runs, scales that belong to other codes could not be told from good ones.
     checked(entry, param, rule)
-    order, device = blocks.order_in(entry[BLOCK_LAYOUT], param), local(param).device
+    order = blocks.order_in(entry[BLOCK_LAYOUT], param)
+    # torch broadcasts a state only if all its tensors are on one device.
+    device = local(entry[rule.moments[0].codes]).device
     saved[BLOCK_LAYOUT] = blocks.new_layout(order, param.numel()).to(device)
     for state in moments_in(entry, rule):
         saved[state.scales] = saved_scales.save(entry[state.scales], param, order)

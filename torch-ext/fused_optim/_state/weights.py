@@ -88,7 +88,8 @@ def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         for module in fsdp_modules() if _dtensor.has_dtensors(set(map(type, sources))) else ():
             module.reshard()
 
-    own = {param: local(param).detach().clone() for param in values}
+    # Beside an offloaded average there may be no room on the GPU.
+    own = {p: local(p).detach().to(local(value).device, copy=True) for p, value in values.items()}
     try:
         write(values)
         yield

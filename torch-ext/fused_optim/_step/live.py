@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -15,7 +15,7 @@ from .. import _dtensor
 from .._muon.members import sharding_of
 from .._options import needs_norm
 from .._rules import RULES
-from .._state.fitting import Fitter
+from .._state.fitting import Fitter, has_own_state
 from .._torch_internals import grads_of, is_watched, local_tensors
 from .._types import Entry, Group, Number
 from .columns import check_placements, has_dtensors, step_columns, with_state_columns
@@ -40,6 +40,8 @@ class LiveRequest(Request):
     record: dict[str, Any]
     # Entries that were made or converted for this step. A refused step leaves no trace of them.
     new_entries: dict[Tensor, Entry] | None = None
+    # The positions of the parameters to step, if those are not all.
+    only: Collection[int] | None = None
     # The columns with their DTensors, if there are any.
     sharded: Columns | None = None
 
@@ -98,15 +100,20 @@ def _norm(request: Request, params: list[Tensor], grads: list[Any], is_sharded: 
 def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
     """For what the library does not step by itself: new state, DTensors, and watched steps."""
     params = list(chain.from_iterable([group["params"] for group in request.groups]))
+    due = range(len(params)) if request.only is None else request.only
     grads = grads_of(params)
+    if request.only is not None:
+        grads = [grad if position in due else None for position, grad in enumerate(grads)]
     is_sharded = has_dtensors(request, params)
     if is_sharded:
         grads = _dtensor.align_grads(params, grads, request.name_tensor)
     if is_sharded and RULES[request.rule].has_two_passes:
         # The collectives follow from the parameters, so a rank that lacks a gradient takes part.
         request.shardings = [
-            sharding_of(param) if grad is not None or param.requires_grad else None
-            for param, grad in zip(params, grads)
+            sharding_of(param)
+            if position in due and (grad is not None or param.requires_grad)
+            else None
+            for position, (param, grad) in enumerate(zip(params, grads))
         ]
     measures = request.grad_norm is None and any(map(needs_norm, request.groups))
     if measures and (is_sharded or is_watched()):
@@ -132,3 +139,18 @@ def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
         raise refusal
     del refusal
     step_with({**request.state, **request.new_entries})
+
+
+def rehearse(request: LiveRequest) -> None:
+    """Validates a step of every trainable parameter that has a state, and writes nothing."""
+    params = list(chain.from_iterable([group["params"] for group in request.groups]))
+    rule, entries = RULES[request.rule], _entries_of(params, request.state)
+    ready = [
+        p if p.requires_grad and has_own_state(e, rule) else None for p, e in zip(params, entries)
+    ]
+    request.columns, request.rehearses = _columns(params, ready, entries), True
+    if has_dtensors(request, params):
+        request.sharded = request.columns
+        if rule.has_two_passes:
+            request.shardings = [None if p is None else sharding_of(p) for p in ready]
+    request.run()

@@ -1,0 +1,282 @@
+"""State in pinned host memory. On the CPU, a stand-in pins, and every parameter counts as a GPU's."""
+
+import copy
+import gc
+import mmap
+
+import pytest
+import torch
+from routes import ROUTES
+from support import (
+    BF16,
+    PRECISIONS,
+    assert_same_bits,
+    exact_weights,
+    make_params,
+    optim,
+    params_of,
+    private_module,
+    set_grads,
+    snapshot,
+    through_a_file,
+    train,
+    twins,
+)
+from table import BY_LABEL, DENSE, each, each_format
+from torch import nn
+
+pinned, native = private_module("_state.pinned"), private_module("_native")
+EVERYTHING = {**PRECISIONS["master_int8"], "ema_decay": 0.5}
+ADAMW, MUON = BY_LABEL["AdamW"], BY_LABEL["Muon"]
+
+
+class Driver:
+    """Counts what is pinned. As CUDA does, it refuses overlaps, and what it has not pinned."""
+
+    def __init__(self, pin, unpin):
+        self.regions, self.limit, self.waits = {}, 2**62, 0
+        self.real_pin, self.real_unpin = pin, unpin
+
+    def pin(self, gpu, address, size):
+        assert size > 0 and address % mmap.PAGESIZE == 0
+        assert all(address + size <= a or a + n <= address for a, n in self.regions.items())
+        if self.bytes + size > self.limit:
+            raise RuntimeError("cuda:0: CUDA error: out of memory")
+        self.real_pin(gpu, address, size)
+        self.regions[address] = size
+
+    def unpin(self, gpu, address):
+        del self.regions[address]
+        self.real_unpin(gpu, address)
+
+    def wait(self, gpu):
+        self.waits += 1
+
+    @property
+    def bytes(self):
+        return sum(-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in self.regions.values())
+
+
+@pytest.fixture
+def driver(device, monkeypatch):
+    gc.collect()
+    if device == "cpu":
+        own = Driver(lambda *_: None, lambda *_: None)
+        monkeypatch.setattr(pinned, "gpu_of", lambda param: None if param.is_meta else 0)
+        monkeypatch.setattr(torch.cuda, "synchronize", own.wait)
+    else:
+        own = Driver(native.pin, native.unpin)
+    monkeypatch.setattr(native, "pin", own.pin)
+    monkeypatch.setattr(native, "unpin", own.unpin)
+    yield own
+    gc.collect()
+    # After a failure its traceback still holds the tensors, and the real library would refuse them.
+    for mapping in list(pinned._mappings.values()):
+        mapping.__del__()
+
+
+def pair(row, device, dtype, shapes=((7,), (0,), (33, 5), (3, 11000)), **options):
+    params = make_params(device, dtype, shapes)
+    return row(params, lr=0.01, offload=True, **options), row(twins(params), lr=0.01, **options)
+
+
+def large_states(optimizer):
+    entries = (entry.items() for entry in optimizer.state.values())
+    small = ("step", "block_layout")
+    return [t for entry in entries for key, t in entry if key not in small and t.numel()]
+
+
+def assert_offloaded(optimizer, driver):
+    states = large_states(optimizer)
+    assert states and all(t.is_cpu and t.data_ptr() in driver.regions for t in states)
+
+
+def assert_go_on_alike(one, other):
+    train(one, other, steps=2)
+    assert_same_bits(snapshot(one), snapshot(other))
+
+
+@each_format(DENSE)
+def test_the_results_have_the_same_bits(device, driver, row, dtype, options):
+    offloaded, plain = pair(row, device, dtype, **options, ema_decay=0.9, max_grad_norm=1.0)
+    assert_go_on_alike(offloaded, plain)
+    assert_offloaded(offloaded, driver)
+    assert len(driver.regions) == len(large_states(offloaded))
+
+
+@each([ADAMW, MUON])
+def test_weights_and_states_of_other_strides(device, driver, row):
+    offloaded, plain = pair(row, device, BF16, [(6, 5, 3, 3), (40, 30)], **EVERYTHING)
+    train(offloaded, plain, steps=1)
+    filters, matrix = params_of(offloaded)
+    filters.data = filters.data.contiguous(memory_format=torch.channels_last)
+    matrix.data = matrix.data.T.contiguous().T
+    assert_go_on_alike(offloaded, plain)
+
+
+def test_pinned_memory_is_the_states_size_and_is_given_back(device, driver):
+    optimizer, _ = pair(ADAMW, device, BF16, [(513, 257)] * 3, **PRECISIONS["master_int8"])
+    train(optimizer, steps=1)
+    assert driver.bytes < 1.1 * sum(state.nbytes for state in large_states(optimizer))
+    del optimizer
+    gc.collect()
+    assert not driver.regions
+
+
+def test_each_group_has_its_own_choice(device, driver):
+    here, there = make_params(device, shapes=[(5,), (9,)])
+    optimizer = optim.AdamW([{"params": [here]}, {"params": [there], "offload": True}])
+    train(optimizer, steps=1)
+    assert optimizer.state[here]["exp_avg"].device == here.device
+    assert sorted(driver.regions.values()) == [36, 36]
+
+
+def test_a_shortage_says_how_much_was_needed_and_leaves_nothing(device, driver, monkeypatch):
+    offloaded, plain = pair(ADAMW, device, torch.float32, [(4096,)] * 4)
+    before = snapshot(offloaded)
+    for owner, name, value in ((driver, "limit", 100_000), (pinned, "host_bytes", lambda: 100_000)):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            with pytest.raises(RuntimeError, match=r"offload=True needs .*\(131072 bytes\)"):
+                train(offloaded, steps=1)
+        gc.collect()
+        assert not driver.regions and not offloaded.state
+        assert_same_bits(snapshot(offloaded), before)
+    assert_go_on_alike(offloaded, plain)
+
+
+@each([ADAMW, MUON])
+@pytest.mark.parametrize("route", [name for name in ROUTES if name != "broadcast"])
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize(("saves", "loads"), [(True, False), (False, True), (True, True)])
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+@pytest.mark.slow
+def test_checkpoints_move_freely(device, driver, row, route, options, saves, loads, tmp_path):
+    models = [nn.ParameterList(make_params(device, BF16, [(7,), (3, 200)])) for _ in "ab"]
+    source = row(list(models[0]), lr=0.01, offload=saves, **options)
+    target = row(list(models[1]), offload=loads, **options)
+    train(source, steps=2)
+    ROUTES[route].save(models[0], source, tmp_path)
+    ROUTES[route].load(models[1], target, tmp_path)
+    assert target.param_groups[0].get("offload", False) is loads
+    if loads:
+        assert_offloaded(target, driver)
+    else:
+        assert not any(map(pinned.is_ours, large_states(target)))
+    assert_go_on_alike(target, source)
+
+
+def test_a_rollback_pins_nothing_more(device, driver):
+    offloaded, plain = pair(ADAMW, device, BF16, **EVERYTHING)
+    train(offloaded, plain, steps=1)
+    saved, regions = through_a_file(offloaded.state_dict()), dict(driver.regions)
+    train(offloaded, plain, steps=1)
+    driver.limit = driver.bytes
+    for optimizer in (offloaded, plain):
+        optimizer.load_state_dict(copy.deepcopy(saved))
+    assert driver.regions == regions
+    assert_go_on_alike(offloaded, plain)
+
+
+def test_a_copy_pins_a_state_of_its_own(device, driver):
+    offloaded, _ = pair(ADAMW, device, BF16, **EVERYTHING)
+    train(offloaded, steps=2)
+    other = copy.deepcopy(offloaded)
+    assert_go_on_alike(other, offloaded)
+    other.state_dict()
+    assert_offloaded(other, driver)
+
+
+def test_options_change_in_mid_run(device, driver):
+    offloaded, plain = pair(ADAMW, device, BF16, master_weights=True)
+    offloaded.param_groups[0]["offload"] = False
+    train(offloaded, plain, steps=1)
+    offloaded.param_groups[0]["offload"] = True
+    for change in ({"state_dtype": torch.int8}, {"ema_decay": 0.5}):
+        for optimizer in (offloaded, plain):
+            optimizer.param_groups[0].update(change)
+        assert_go_on_alike(offloaded, plain)
+        assert_offloaded(offloaded, driver)
+    offloaded.param_groups[0]["offload"] = False
+    assert_go_on_alike(offloaded, plain)
+    assert all(state.device.type == device for state in large_states(offloaded))
+
+
+def test_master_weights_averages_and_new_rows(device, driver):
+    results = []
+    for optimizer in pair(ADAMW, device, BF16, [(9, 40)], **EVERYTHING):
+        torch.manual_seed(1)
+        (old,) = model = nn.ParameterList(params_of(optimizer))
+        optimizer.set_master_weight(old, torch.randn(9, 40).to(device))
+        train(optimizer, steps=2)
+        with optimizer.ema_weights():
+            inside = old.detach().clone()
+        found = [optimizer.master_state_dict(model), optimizer.ema_state_dict(model), inside]
+        optimizer.replace_parameter(old, nn.Parameter(old.detach()[[3, 1, 0]]), [3, 1, -1])
+        train(optimizer, steps=1)
+        results.append([*found, exact_weights(optimizer), snapshot(optimizer)])
+        if optimizer.defaults.get("offload"):
+            assert_offloaded(optimizer, driver)
+            assert found[0]["0"].is_cpu and found[1]["0"].is_cpu
+    assert_same_bits(*results)
+
+
+READERS = {
+    "state_dict": lambda optimizer, model: copy.deepcopy(optimizer.state_dict()["state"]),
+    "deepcopy": lambda optimizer, model: list(copy.deepcopy(optimizer).state.values()),
+    "master": lambda optimizer, model: optimizer.master_state_dict(model),
+    "average": lambda optimizer, model: optimizer.ema_state_dict(model),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_the_host_waits_for_a_step_that_is_running(device, driver, reader):
+    offloaded, plain = pair(ADAMW, device, BF16, **EVERYTHING)
+    train(offloaded, plain, steps=1)
+    set_grads(params_of(offloaded), params_of(plain))
+    if device == "cuda":
+        torch.cuda._sleep(200_000_000)
+    plain.step()
+    offloaded.step()
+    assert driver.waits == 0
+    found = [READERS[reader](o, nn.ParameterList(params_of(o))) for o in (offloaded, plain)]
+    assert device == "cuda" or driver.waits > 0
+    assert_same_bits(*found)
+
+
+@pytest.mark.cuda
+def test_an_optimizer_may_be_freed_while_its_step_runs():
+    offloaded, plain = pair(ADAMW, "cuda", torch.float32)
+    params = params_of(offloaded)
+    train(offloaded, plain, steps=1)
+    set_grads(params, params_of(plain))
+    torch.cuda._sleep(200_000_000)
+    offloaded.step()
+    del offloaded
+    gc.collect()
+    plain.step()
+    assert_same_bits(params, params_of(plain))
+
+
+@pytest.mark.cuda
+def test_no_state_is_ever_on_the_gpu():
+    optimizer, _ = pair(ADAMW, "cuda", BF16, [(1024, 1024)], master_weights=True, ema_decay=0.5)
+    set_grads(params_of(optimizer))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    optimizer.step()
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    optimizer.step()
+    assert torch.cuda.max_memory_allocated() - before < 2**18
+
+
+def test_it_changes_nothing_for_cpu_parameters():
+    offloaded, plain = pair(ADAMW, "cpu", BF16, **EVERYTHING)
+    assert_go_on_alike(offloaded, plain)
+    assert not any(map(pinned.is_ours, large_states(offloaded)))
+
+
+def test_selective_adam_refuses_it_by_name():
+    with pytest.raises(ValueError, match="offload"):
+        optim.SelectiveAdam([{"params": make_params("cpu", shapes=[(3, 2)]), "offload": True}])

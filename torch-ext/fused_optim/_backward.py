@@ -1,0 +1,285 @@
+"""Steps parameters during backward, in buckets, and frees their gradients."""
+
+from __future__ import annotations
+
+import gc
+import math
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._options import plain
+from ._rules import is_on
+from ._step.signals import signals_held_back
+from ._torch_internals import (
+    at_end_of_backward,
+    backward_id,
+    backward_roots,
+    has_scaled,
+    is_managed_by_fsdp1,
+    local,
+    spec_of,
+)
+from ._types import Group
+
+if TYPE_CHECKING:
+    from ._dense_optimizer import DenseOptimizer
+
+# A launch for each tensor would take several times as long, and more would only hold gradients.
+BUCKET_ELEMENTS = 1 << 26
+
+# For each hooked parameter, a weak reference to its handle.
+_HANDLES = WeakIdKeyDictionary()
+
+
+def _refusal(what: str, why: str) -> RuntimeError:
+    return RuntimeError(f"step_in_backward is not built for {what}: {why}")
+
+
+def scaler_refusal() -> RuntimeError:
+    return _refusal("GradScaler", "an overflow is not known in time; use bfloat16")
+
+
+def _refuse_norms(groups: Sequence[Group]) -> None:
+    for key in ("max_grad_norm", "skip_nonfinite"):
+        if any(is_on(group.get(key)) for group in groups):
+            why = "the global norm is not known in time; max_param_grad_norm clips each tensor"
+            raise _refusal(key, why)
+
+
+def _is_a_scaler_at_work() -> bool:
+    """A scaler shows itself to an optimizer only after backward, when the weights would be spoilt.
+    The signs before that are a loss that ends in a product, and a scaler that has been used."""
+    if not any(loss.grad_fn and loss.grad_fn.name() == "MulBackward0" for loss in backward_roots()):
+        return False
+    gc.collect()
+    kinds = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
+    return any(type(own) in kinds and has_scaled(own) for own in gc.get_referrers(*kinds))
+
+
+def _refuse_replicas(model: nn.Module, params: Sequence[Tensor]) -> None:
+    if any(map(is_managed_by_fsdp1, params)):
+        raise _refusal("FSDP1", "use FSDP2")
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    is_ddp = any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
+    # Whatever averages plain gradients across ranks would do so after they had been stepped.
+    if is_ddp or (has_ranks and any(spec_of(param) is None for param in params)):
+        what = "DDP (DistributedDataParallel), or other plain parameters on several ranks"
+        raise _refusal(what, "their replicas would drift apart; use FSDP2")
+
+
+def _options_of(groups: Sequence[Group], keys: Sequence[str]) -> list[dict[str, Any]]:
+    """A tensor's value is not read, because that might wait for a GPU."""
+
+    def comparable(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [comparable(item) for item in value]
+        return Tensor if isinstance(value, Tensor) else value
+
+    return [{key: comparable(plain(group.get(key))) for key in keys} for group in groups]
+
+
+@dataclass
+class _Round:
+    """From the first gradient of a backward until `step()`."""
+
+    positions: dict[int, int]  # of each parameter, by its id
+    options: list[dict[str, Any]]
+    unproven: list[Tensor]  # their state was made in advance, and they may get no gradient
+    taken: set[int] = field(default_factory=set)
+    bucket: list[Tensor] = field(default_factory=list)
+    elements: int = 0
+    stream: torch.cuda.Stream | None = None  # that the bucket's gradients were made on
+    backwards: set[int] = field(default_factory=set)  # whose end is awaited
+
+
+class BackwardHandle:
+    """What `step_in_backward` returns."""
+
+    def __init__(self, optimizer: DenseOptimizer, model: nn.Module, limit: float | None) -> None:
+        if limit is not None and (isinstance(limit, (bool, str)) or not 0 < limit <= math.inf):
+            raise ValueError(f"max_param_grad_norm: expected a number > 0 or None, got {limit!r}")
+        params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        self._check(optimizer, model, params)
+        # Hooks that kept their optimizer alive would go on stepping beside its successor.
+        self._optimizer, self._limit = weakref.ref(optimizer), limit
+        self._round: _Round | None = None
+        self._is_accumulating, self._is_first = False, True
+        # Each device has a thread of its own in backward.
+        self._lock = threading.RLock()
+
+        self._hooks = [p.register_post_accumulate_grad_hook(self._on_gradient) for p in params]
+        hooked = set(params)
+        for module in model.modules():
+            if own := [id(p) for p in module.parameters(recurse=False) if p in hooked]:
+                hook = _OnForward(weakref.ref(self), own)
+                self._hooks.append(module.register_forward_pre_hook(hook))
+        _HANDLES.update({param: weakref.ref(self) for param in params})
+        weakref.finalize(optimizer, self._unhook)
+
+    @staticmethod
+    def _check(optimizer: DenseOptimizer, model: nn.Module, params: list[Tensor]) -> None:
+        _refuse_norms(optimizer.param_groups)
+        _refuse_replicas(model, params)
+        members = set(params)
+        if members.isdisjoint(model.parameters()):
+            raise ValueError("model: expected one with this optimizer's parameters, got another")
+        for name, module in model.named_modules():
+            is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+            if is_table and module.sparse and module.weight in members:
+                raise _refusal(f"the sparse gradients of {name!r}", "SelectiveAdam steps those")
+        gc.collect()  # an optimizer that was dropped may linger in a cycle with its scheduler
+        earlier = (_HANDLES[param]() for param in params if param in _HANDLES)
+        if any(handle is not None and handle._hooks for handle in earlier):
+            raise _refusal("a parameter that already has it", "remove() the first handle")
+
+    def remove(self) -> None:
+        """Goes back to stepping in `step()` alone. A step that backward has begun is finished."""
+        optimizer = self._optimizer()
+        if self._hooks and optimizer is not None:
+            if self._round:
+                self.finish(optimizer)
+            optimizer._set_backward(None)
+        self._unhook()
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Inside, gradients only add up. The next backward outside, or `step()`, steps their sum."""
+        outer, self._is_accumulating = self._is_accumulating, True
+        try:
+            yield
+        finally:
+            self._is_accumulating = outer
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _begin(self, optimizer: DenseOptimizer) -> _Round:
+        """Validates all that can be, before the first weight is written."""
+        groups = optimizer.param_groups
+        params = list(chain.from_iterable(group["params"] for group in groups))
+        _refuse_norms(groups)
+        if self._is_first and _is_a_scaler_at_work():
+            raise scaler_refusal()
+        unproven = optimizer._rehearse(makes_state=self._is_first)
+        self._is_first = False
+        positions = {id(param): position for position, param in enumerate(params)}
+        return _Round(positions, _options_of(groups, optimizer._rule.group_keys), unproven)
+
+    def _refuse_if_taken(self, param_id: int, what: str) -> None:
+        now, optimizer = self._round, self._optimizer()
+        if now and optimizer and now.positions.get(param_id) in now.taken:
+            name = optimizer._name_tensor("param", now.positions[param_id])
+            raise RuntimeError(
+                f"step_in_backward: {name} {what} after it was stepped. Call step() after each "
+                "backward, or put all but the last inside `with handle.accumulate():`. Parameters "
+                "that checkpointed segments share need use_reentrant=False"
+            )
+
+    def _on_gradient(self, param: Tensor) -> None:
+        optimizer = self._optimizer()
+        with self._lock:
+            self._refuse_if_taken(id(param), "got another gradient")
+            if optimizer is None or self._is_accumulating or param.grad is None:
+                return
+            now = self._round = self._round or self._begin(optimizer)
+            if id(param) not in now.positions:  # it has been replaced
+                return
+            shard = local(param)
+            stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
+            if stream != now.stream:
+                self._flush(now)
+            now.taken.add(now.positions[id(param)])
+            now.bucket.append(param)
+            now.elements, now.stream = now.elements + param.numel(), stream
+            if now.elements >= BUCKET_ELEMENTS:
+                self._flush(now)
+            # A reentrant checkpoint runs a backward of its own.
+            if (backward := backward_id()) >= 0 and backward not in now.backwards:
+                now.backwards.add(backward)
+                at_end_of_backward(partial(self._flush, now))
+
+    def _flush(self, now: _Round) -> None:
+        """FSDP2 delivers gradients on a stream of its own, and only there are they ready."""
+        optimizer = self._optimizer()
+        # An interrupt between a step and the freeing of its gradients would have it taken twice.
+        with self._lock, signals_held_back():
+            if optimizer is None or not now.bucket:
+                return
+            with torch.cuda.stream(now.stream) if now.stream else nullcontext():
+                self._step(optimizer, now.bucket, {now.positions[id(p)] for p in now.bucket})
+            now.bucket, now.elements = [], 0
+            if (
+                now.stream
+                and (current := torch.cuda.current_stream(now.stream.device)) != now.stream
+            ):
+                current.wait_stream(now.stream)
+
+    def _step(self, optimizer: DenseOptimizer, params: list[Tensor], positions: set[int]) -> None:
+        for param in params if self._limit else ():
+            if param.grad is not None:
+                nn.utils.clip_grad_norm_(param, self._limit)
+        optimizer._step_eagerly(None, None, only=positions)
+        for param in params:
+            param.grad = None
+
+    def abandon_round(self) -> None:
+        """After a load, what a failed backward had stepped no longer counts."""
+        self._round = None
+
+    def finish(self, optimizer: DenseOptimizer) -> None:
+        """The rest of a step: parameters whose gradient came only inside `accumulate`, or by hand."""
+        groups, now = optimizer.param_groups, self._round
+        _refuse_norms(groups)
+        if now:
+            self._flush(now)
+        params = list(chain.from_iterable(group["params"] for group in groups))
+        taken = {id(p) for p in params if now and now.positions.get(id(p)) in now.taken}
+        for param in params:
+            if id(param) in taken and param.grad is not None:
+                self._refuse_if_taken(id(param), "has a gradient")
+        rest = {position: p for position, p in enumerate(params) if id(p) not in taken}
+        unused = [p for p in (now.unproven if now else ()) if p.grad is None and id(p) not in taken]
+        self._step(optimizer, list(rest.values()), set(rest))
+        self._round = None
+        if now:
+            optimizer._forget_state(unused)
+            _refuse_late_options(now.options, _options_of(groups, optimizer._rule.group_keys))
+
+
+def _refuse_late_options(used: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
+    for number, (before, after) in enumerate(zip(used, found)):
+        for key in (key for key in before if before[key] != after[key]):
+            raise RuntimeError(
+                f"step_in_backward: {key} of group {number} changed between backward and step(), "
+                f"and backward has stepped with {before[key]}; set it before backward"
+            )
+
+
+@dataclass
+class _OnForward:
+    """Refuses to recompute a checkpointed module from weights that have already been stepped."""
+
+    handle: Any  # a weak reference
+    param_ids: list[int]
+
+    def __call__(self, module: nn.Module, inputs: Any) -> None:
+        if torch.compiler.is_compiling() or backward_id() < 0 or not (handle := self.handle()):
+            return
+        for param_id in self.param_ids:
+            handle._refuse_if_taken(param_id, "was used in backward")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, or a pickled one, has a hook that does nothing."""
+        return _OnForward, (type(None), [])

@@ -1,0 +1,86 @@
+"""Host memory in which a GPU's kernels step a state, for `offload=True`.
+
+torch's host allocator rounds sizes up to a power of two, and hands freed memory on without waiting
+for our kernels. So each tensor has a mapping of its own, which the library pins.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._torch_internals import local, spec_of, wrap_shard
+
+
+class Shortage(RuntimeError):
+    """Pinned memory could not be had."""
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized()) and torch.cuda.is_current_stream_capturing()
+
+
+class _Mapping(mmap.mmap):
+    gpu: int
+    address = 0  # until it is pinned
+    process: int
+
+    def __del__(self) -> None:
+        # CUDA cannot be called in a forked child, and may be gone at the interpreter's exit.
+        if self.address and not sys.is_finalizing() and self.process == os.getpid():
+            _dropped.append(self)
+            _unpin_dropped()
+
+
+_mappings: WeakValueDictionary[int, _Mapping] = WeakValueDictionary()
+# Unpinning waits for the GPU, which would spoil a graph that is being captured.
+_dropped: list[_Mapping] = []
+
+
+def _unpin_dropped() -> None:
+    while _dropped and not is_capturing():
+        mapping = _dropped.pop()
+        address, mapping.address = mapping.address, 0
+        _mappings.pop(address, None)
+        _native.unpin(mapping.gpu, address)
+
+
+def gpu_of(param: Tensor) -> int | None:
+    shard = local(param)
+    return shard.device.index if shard.is_cuda else None
+
+
+def is_ours(tensor: Tensor) -> bool:
+    return bool(_mappings) and local(tensor).untyped_storage().data_ptr() in _mappings
+
+
+def wait_for_steps() -> None:
+    """The host must not touch pinned state while a kernel may still be stepping it."""
+    for gpu in {mapping.gpu for mapping in list(_mappings.values())}:
+        torch.cuda.synchronize(gpu)
+
+
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def copy_of(value: Tensor, gpu: int) -> Tensor:
+    """`value` has elements, and they fill a block of memory."""
+    _unpin_dropped()
+    shard, spec = local(value).detach(), spec_of(value)
+    try:
+        mapping = _Mapping(-1, shard.nbytes)
+        flat = torch.frombuffer(mapping, dtype=shard.dtype)
+        _native.pin(gpu, flat.data_ptr(), shard.nbytes)
+    except (OSError, RuntimeError) as error:
+        raise Shortage(str(error)) from None
+    mapping.gpu, mapping.process, mapping.address = gpu, os.getpid(), flat.data_ptr()
+    _mappings[mapping.address] = mapping
+    copy = flat.as_strided(shard.shape, shard.stride()).detach().copy_(shard)
+    return copy if spec is None else wrap_shard(copy, spec, value.shape, value.stride())
