@@ -48,11 +48,13 @@ struct Duplicates {
     if (first > 0 && selection.row(first - 1) == row) return;
     int64_t head = first;
     while (selection.row(head) != row) ++head;
-    for (int64_t later = end; later < count && selection.row(later) == row; later += kChunk) {
-      for (int64_t column = first_column; column < end_column; ++column) {
-        at<Real>(head)[column] += at<Real>(later)[column];
-        at<Real>(later)[column] = 0;
-      }
+    // With its end known and its sum in a register, a GPU can overlap the loads of a long run.
+    const int64_t beyond = end_of_run(end);
+    for (int64_t column = first_column; column < end_column; ++column) {
+      Real sum = at<Real>(head)[column];
+      for (int64_t later = end; later < beyond; later += kChunk) sum += at<Real>(later)[column];
+      for (int64_t later = end; later < beyond; later += kChunk) at<Real>(later)[column] = 0;
+      at<Real>(head)[column] = sum;
     }
   }
 
@@ -68,6 +70,18 @@ struct Duplicates {
   }
 
  private:
+  // The start of the first later chunk that begins with another row. It may lie beyond `count`.
+  FO_INLINE int64_t end_of_run(int64_t chunk_start) const {
+    const int64_t row = selection.row(chunk_start);
+    const auto continues = [&](int64_t entry) {
+      return entry < count && selection.row(entry) == row;
+    };
+    int64_t last = chunk_start, leap = kChunk;
+    for (; continues(last + leap); leap *= 2) last += leap;
+    while ((leap /= 2) >= kChunk) last += continues(last + leap) ? leap : 0;
+    return last + kChunk;
+  }
+
   template <class Real>
   FO_INLINE Real* at(int64_t entry) const {
     return static_cast<Real*>(sums) + entry * width;
