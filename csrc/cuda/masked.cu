@@ -33,8 +33,9 @@ __device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, in
   if (own < tile.rows() && row < rows_left) prefetch_sector(mask + row);
 }
 
+// The general kernel keeps a place for each element of a pack, so long packs need more registers.
 template <class K, bool IsPlain>
-constexpr int kResidentThreads = !IsPlain                     ? 640
+constexpr int kResidentThreads = !IsPlain ? (WarpShape<K>::kPack == 8 ? 512 : 640)
                                  : WarpShape<K>::kWidest == 4 ? kMostResident
                                                               : 768;
 

@@ -41,8 +41,29 @@ __device__ Pack<Bits, N> load_visible(const MaskedNormInput& input, int64_t firs
   return pack;
 }
 
+// A pack at a time, because the places of a whole tile's elements do not fit the registers.
+template <class Storage, class Real>
+__device__ double sum_visible(const MaskedNormInput& input, uint32_t tile) {
+  using Bits = typename Storage::Bits;
+  constexpr int kPack = 16 / sizeof(Bits), kTile = kTileBytes / sizeof(Bits);
+  Real sum = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x * kPack; first < kTile; first += kThreads * kPack) {
+    const auto pack = load_visible<Bits, kPack>(input, int64_t(tile) * kTile + first);
+    FO_UNROLL
+    for (int i = 0; i < kPack; ++i) {
+      const Real value = Storage::load(pack.at[i]);
+      sum += value * value;
+    }
+  }
+  return sum;
+}
+
 template <class Storage, class Real, class Input>
 __device__ double sum_tile(const Input& input, uint32_t tile) {
+  if constexpr (std::is_same_v<Input, MaskedNormInput>) {
+    if (input.mask) return sum_visible<Storage, Real>(input, tile);
+  }
   using Bits = typename Storage::Bits;
   constexpr int kPack = 16 / sizeof(Bits), kTile = kTileBytes / sizeof(Bits);
   const Bits* data = static_cast<const Bits*>(input.data) + int64_t(tile) * kTile;
@@ -51,18 +72,10 @@ __device__ double sum_tile(const Input& input, uint32_t tile) {
 
   Pack<Bits, kPack> packs[kPacksPerThread];
   const auto first = [](int u) { return (u * kThreads + int(threadIdx.x)) * kPack; };
-  bool is_masked = false;
-  if constexpr (std::is_same_v<Input, MaskedNormInput>) {
-    is_masked = input.mask;
-    FO_UNROLL
-    for (int u = 0; u < kPacksPerThread; ++u) {
-      if (is_masked) packs[u] = load_visible<Bits, kPack>(input, int64_t(tile) * kTile + first(u));
-    }
-  }
-  if (!is_masked && whole) {
+  if (whole) {
     FO_UNROLL
     for (int u = 0; u < kPacksPerThread; ++u) packs[u] = Whole<kPack>{first(u)}.load(data);
-  } else if (!is_masked) {
+  } else {
     FO_UNROLL
     for (int u = 0; u < kPacksPerThread; ++u) {
       packs[u] = Interleaved<kPack, 1>{first(u), count - first(u)}.load(data);
