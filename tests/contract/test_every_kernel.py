@@ -1,8 +1,24 @@
 """Launches every CUDA kernel on tensors with no slack around them. compute-sanitizer runs these."""
 
+import math
+
 import pytest
 import torch
-from support import ROW_FORMATS, assert_close, make_params, optim, set_grads, twins
+from support import (
+    BF16,
+    FLOATS,
+    PRECISIONS,
+    ROW_FORMATS,
+    assert_close,
+    assert_same_bits,
+    exact_weights,
+    make_params,
+    optim,
+    randn,
+    relative_error,
+    set_grads,
+    twins,
+)
 from table import DENSE, each_format
 
 pytestmark = pytest.mark.cuda
@@ -28,23 +44,93 @@ def test_dense_and_norm_kernels_follow_the_cpu(row, dtype, options, ema_decay):
     assert_close(*([entry.get("ema", 0) for entry in o.state.values()] for o in optimizers), 0.02)
 
 
-@pytest.mark.parametrize(("dtype", "options"), ROW_FORMATS, ids=str)
-@pytest.mark.parametrize("rows_from", ["mask", "gradient", "sparse gradient"])
-@pytest.mark.parametrize("bias_correction", ["global", "per_row"])
-def test_row_kernels_follow_the_cpu(bias_correction, rows_from, dtype, options):
-    pair = on_both_devices(dtype, [(131,), (131, 3), (131, 45), (131, 4099)])
+ROW_SHAPES = [(131,), (131, 3), (131, 45), (131, 200), (131, 4099)]
+each_row_format = pytest.mark.parametrize(("dtype", "options"), ROW_FORMATS, ids=str)
+each_source = pytest.mark.parametrize("rows_from", ["mask", "gradient", "sparse gradient"])
+# Each ends where its buffer ends.
+VIEWS = {
+    "columns": lambda t: t.new_zeros(len(t), t.shape[1] + 3)[:, 3:].copy_(t),
+    "spaced": lambda t: t.new_zeros(len(t), 2 * t.shape[1])[:, 1::2].copy_(t),
+    "transposed": lambda t: t.t().contiguous().t(),
+}
+
+
+def step_rows(pair, rows_from, scales_lr=False, **options):
+    """Steps the same rows on both devices, and compares weights, states and hidden bits."""
     mask = torch.rand(131) < 0.3
     mask[-1] = True
-    for cpu, cuda in zip(*pair) if rows_from != "mask" else ():
-        cpu.grad[~mask] = 0
-        cpu.grad = cpu.grad.to_sparse(1) if rows_from == "sparse gradient" else cpu.grad
-        cuda.grad = cpu.grad.cuda()
+    scales = [torch.rand(param.shape[1:]) for param in pair[0]]
+    optimizers = []
     for params in pair:
-        optimizer = optim.SelectiveAdam(
-            params, 0.2, eps=1e-3, bias_correction=bias_correction, **options
-        )
-        optimizer.step(mask.to(params[0].device) if rows_from == "mask" else None)
-    assert_close(*pair, 0.02)
+        own_mask = mask.to(params[0].device)
+        for param in params:
+            param.grad[~own_mask] = math.nan if rows_from == "mask" else 0
+            param.grad = param.grad.to_sparse(1) if rows_from == "sparse gradient" else param.grad
+        groups = [
+            {"params": [param], **({"lr_scale": scale.to(param.device)} if scales_lr else {})}
+            for param, scale in zip(params, scales)
+        ]
+        hidden = [param.detach()[~own_mask] for param in params]
+        optimizers.append(optim.SelectiveAdam(groups, 0.2, eps=1e-3, **options))
+        optimizers[-1].step(own_mask if rows_from == "mask" else None)
+        assert_same_bits([param.detach()[~own_mask] for param in params], hidden)
+    assert_close(*(exact_weights(optimizer) for optimizer in optimizers), 0.02)
+    for key in ("exp_avg", "exp_avg_sq"):
+        moments = [[entry[key] for entry in own.state.values()] for own in optimizers]
+        assert relative_error(*moments) < 0.01
+    return optimizers
+
+
+@each_row_format
+@each_source
+@pytest.mark.parametrize("per_row", [None, "bias_correction", "second_moment"])
+def test_row_kernels_follow_the_cpu(per_row, rows_from, dtype, options):
+    options = {**options, per_row: "per_row"} if per_row else options
+    step_rows(on_both_devices(dtype, ROW_SHAPES), rows_from, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.float32, {}), (BF16, PRECISIONS["master"])], ids=str
+)
+@each_source
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_with_every_row_option_and_their_norm_follow_the_cpu(view, rows_from, dtype, options):
+    pair = on_both_devices(dtype, ROW_SHAPES[1:])
+    for param in (*pair[0], *pair[1]):
+        param.data, param.grad = VIEWS[view](param.data), VIEWS[view](param.grad)
+    optimizers = step_rows(
+        pair, rows_from, scales_lr=True, bias_correction="per_row", second_moment="per_row",
+        weight_decay=0.1, max_grad_norm=50.0, **options,
+    )  # fmt: skip
+    assert_close(*(optimizer.grad_norm for optimizer in optimizers))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_lr_scale_and_the_masked_norm_follow_the_cpu(dtype):
+    pair = on_both_devices(dtype, ROW_SHAPES)
+    optimizers = step_rows(pair, "mask", scales_lr=True, max_grad_norm=50.0)
+    assert_close(*(optimizer.grad_norm for optimizer in optimizers))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("count", [1, 32, 33, 1500])
+@pytest.mark.parametrize("masked", [False, True])
+def test_duplicates_have_the_sums_of_the_cpu(dtype, count, masked):
+    # The last row is the most frequent, so its run crosses many chunks and ends with the entries.
+    rows, mask = 130 - (torch.rand(1, count) ** 4 * 131).long(), torch.arange(131) % 3 != 0
+    pair, sums = on_both_devices(dtype, ROW_SHAPES[:-1]), []
+    values = [randn((count, *param.shape[1:]), dtype=dtype) for param in pair[0]]
+    for params in pair:
+        device = params[0].device
+        for param, own in zip(params, values):
+            param.grad = torch.sparse_coo_tensor(
+                rows.to(device), own.to(device), param.shape, check_invariants=False
+            )
+        # With beta1 = 0, the first moment is the sum. A limit of infinity only measures.
+        optimizer = optim.SelectiveAdam(params, betas=(0.0, 0.9), max_grad_norm=math.inf)
+        optimizer.step(mask.to(device) if masked else None)
+        sums.append([entry["exp_avg"] for entry in optimizer.state.values()])
+    assert_same_bits(*sums)
 
 
 def test_more_tensors_than_a_launch_holds_follow_the_cpu():
