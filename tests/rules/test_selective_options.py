@@ -106,6 +106,12 @@ def test_a_bad_lr_scale_is_refused(scale):
     assert_same_bits(params, before)
 
 
+@pytest.mark.parametrize("scale", [[1.0, 0.0, 0.0], torch.ones(3).numpy(), "1"], ids=str)
+def test_an_lr_scale_that_would_be_ignored_is_refused(scale):
+    with pytest.raises(TypeError, match="lr_scale: expected a tensor"):
+        optim.SelectiveAdam([{"params": make_params("cpu", shapes=[(5, 3)]), "lr_scale": scale}])
+
+
 VIEWS = {
     "bands": lambda base: base.view(-1, 16, 3)[:, 1:],
     "columns": lambda base: base[:, 5:25],

@@ -45,6 +45,46 @@ def test_duplicates_are_summed_in_a_fixed_order(device, dtype, count, row, maske
     assert_same_bits(results[0][0], results[1][0])
 
 
+@pytest.mark.parametrize("before", [0, 1, 31, 32])
+@pytest.mark.parametrize("after", [0, 40])
+def test_a_run_of_duplicates_may_end_anywhere(device, before, after):
+    for count in [*range(29, 36), *range(62, 600, 11), 1024]:
+        rows = [0] * before + [1] * count + [2] * after
+        found, _ = summed_by_a_step(sparse(rows, torch.ones(len(rows), device=device), (3,)))
+        assert found.tolist() == [before, count, after]
+
+
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_duplicates_under_a_fused_grad_scaler(device, unscales_first):
+    tables = [torch.nn.Embedding(9, 4, sparse=True, device=device) for _ in range(2)]
+    tables[1].load_state_dict(tables[0].state_dict())
+    pair = [optim.SelectiveAdam(t.parameters(), fused=True, max_grad_norm=0.5) for t in tables]
+    ids, scaler = torch.tensor([3, 1, 3, 3, 7], device=device), torch.amp.GradScaler(device)
+    scaler.scale(tables[0](ids).square().sum()).backward()
+    tables[1](ids).square().sum().backward()
+    if unscales_first:
+        scaler.unscale_(pair[0])
+    scaler.step(pair[0])
+    pair[1].step()
+    assert_close(*((snapshot(optimizer), optimizer.grad_norm) for optimizer in pair))
+    left, exact = (table.weight.grad.to_dense() for table in tables)
+    assert_close(left, exact if unscales_first else exact * scaler.get_scale())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [None, torch.arange(9) < 5, [True]], ids=str)
+def test_a_compiled_step_clips_sparse_gradients(device, mask):
+    torch.compiler.reset()
+    tables = [torch.zeros(9, 4, device=device) for _ in range(2)]
+    pair = [optim.SelectiveAdam([table], max_grad_norm=0.5) for table in tables]
+    compiled = torch.compile(pair[0].step, backend="aot_eager")
+    for rows in ([3, 1, 3], [7, 7, 0, 2]):
+        tables[0].grad = tables[1].grad = sparse(rows, randn((len(rows), 4), device), (9, 4))
+        compiled(mask)
+        pair[1].step(mask)
+    assert_close(*((snapshot(optimizer), optimizer.grad_norm) for optimizer in pair))
+
+
 def test_distinct_unsorted_rows_flagged_as_coalesced(device):
     values = randn((3, 5), device)
     found, _ = summed_by_a_step(sparse([7, 0, 4], values, (9, 5), is_coalesced=True))

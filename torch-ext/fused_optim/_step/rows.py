@@ -54,7 +54,8 @@ def visible_part(grad: Any, mask: Any) -> Any:
     """A dense tensor with the norm of the visible rows, for a norm that is measured apart."""
     if grad is not None and grad.is_sparse:
         grad = grad.to(_wide(grad.dtype)).coalesce()
-        rows, grad = grad.indices()[0], grad.values()
+        # torch.compile fails on a view of a sparse tensor.
+        rows, grad = grad.indices()[0].detach(), grad.values().detach()
         mask = mask.to(rows.device)[rows] if isinstance(mask, Tensor) else mask
     if grad is None or not isinstance(mask, Tensor) or mask.shape[:1] != grad.shape[:1]:
         return grad  # the step refuses a mask that does not fit

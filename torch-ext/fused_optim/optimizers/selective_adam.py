@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from .._master_optimizer import MasterWeightOptimizer
 from .._optimizer import evaluate
 from .._step.functional import expect_list, refuse_negative, step_lists
-from .._types import Closure, Masks, Number, Params
+from .._types import Closure, Group, Masks, Number, Params
 
 
 def selective_adam(
@@ -127,6 +128,18 @@ class SelectiveAdam(MasterWeightOptimizer):
     ) -> None:
         super().__init__(params, _without_new_defaults(locals()))
 
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters. Its options are checked first, and default to the class's.
+
+        Args:
+            param_group: a dict with "params", any of the constructor's options, and `lr_scale`.
+        """
+        scale = param_group.get("lr_scale") if isinstance(param_group, dict) else None
+        # A number is timm's, whose schedulers apply it.
+        if not (scale is None or isinstance(scale, (Tensor, Real))):
+            raise TypeError(f"lr_scale: expected a tensor, got {type(scale).__name__}")
+        super().add_param_group(param_group)
+
     def step(  # type: ignore[override]
         self,
         visibility_mask: Masks | Closure = None,
@@ -161,7 +174,13 @@ class SelectiveAdam(MasterWeightOptimizer):
                 f"mask: expected an entry for each of {len(self.param_groups)} groups, "
                 f"got {len(masks)}"
             )
-        return [mask if mask is True else _checked_mask(mask) for mask in masks]
+        for number, mask in enumerate(masks):
+            if not (mask is None or mask is True or isinstance(mask, Tensor)):
+                raise TypeError(
+                    f"mask of group {number}: expected a tensor or None, or True for all rows, "
+                    f"got {mask if mask is False else type(mask).__name__}"
+                )
+        return list(masks)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         super().zero_grad(set_to_none)
