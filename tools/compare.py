@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import statistics
 import sys
 import time
@@ -17,6 +18,7 @@ import torch
 from kernels import get_local_kernel
 
 Step = Callable[[], object]
+_Formats = list[tuple[torch.dtype, dict[str, Any]]]
 
 # Small enough for the caches, where memory does not hide slow code.
 _SHAPE = (4096, 45)
@@ -24,17 +26,26 @@ _ROUNDS, _STEPS = 31, 3
 
 _DENSE_OPTIMIZERS = ("AdamW", "Adan", "Lion", "SGD")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_ROW_FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
+_RELEASE_1_ROW_FORMATS: _Formats = [
     *((dtype, {}) for dtype in _FLOATS),
     (torch.bfloat16, {"rounding": "stochastic"}),
     (torch.bfloat16, {"state_dtype": torch.float32}),
 ]
-_DENSE_FORMATS: list[tuple[torch.dtype, dict[str, Any]]] = [
-    *_ROW_FORMATS,
+_SHARED_FORMATS: _Formats = [
+    *_RELEASE_1_ROW_FORMATS,
     (torch.float32, {"state_dtype": torch.bfloat16}),
-    (torch.float32, {"state_dtype": torch.int8}),
     (torch.bfloat16, {"max_grad_norm": 1.0}),
     (torch.bfloat16, {"master_weights": True}),
+    (torch.bfloat16, {"master_weights": True, "state_dtype": torch.bfloat16}),
+]
+_ROW_FORMATS: _Formats = [
+    *_SHARED_FORMATS,
+    (torch.float32, {"second_moment": "per_row"}),
+    (torch.float32, {"second_moment": "per_row", "state_dtype": torch.bfloat16}),
+]
+_DENSE_FORMATS: _Formats = [
+    *_SHARED_FORMATS,
+    (torch.float32, {"state_dtype": torch.int8}),
     (torch.bfloat16, {"master_weights": True, "state_dtype": torch.int8}),
     (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
 ]
@@ -60,7 +71,8 @@ def _cases(optim: ModuleType) -> Iterator[tuple[str, Step]]:
             momentum = {"momentum": 0.9} if name == "SGD" else {}
             optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **momentum, **options)
             yield title(name, dtype, options), optimizer.step
-    for dtype, options in _ROW_FORMATS:
+    is_release_1 = "second_moment" not in inspect.signature(optim.SelectiveAdam).parameters
+    for dtype, options in _RELEASE_1_ROW_FORMATS if is_release_1 else _ROW_FORMATS:
         optimizer = optim.SelectiveAdam([_parameter(dtype)], **options)
         visible = torch.rand(_SHAPE[0]) < 0.3
         yield title("SelectiveAdam", dtype, options), partial(optimizer.step, visible)

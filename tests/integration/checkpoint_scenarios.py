@@ -52,17 +52,19 @@ def cells():
     """AdamW has every pair of format and route. The others take turns, and have each of both."""
     for number, row in enumerate(ALL):
         for place, name in enumerate(FORMATS):
-            if row.by_rows and name not in ("float32", "stochastic"):
+            if row.by_rows and "int8" in name:
                 continue
             # torch cannot load the full form of a state that is only a counter, its own SGD's too.
             usable = DISTRIBUTED if row.moments or "master" in name else DISTRIBUTED[:2]
             turn = usable[(number + place) % len(usable)]
-            for route in DISTRIBUTED if row.label == "AdamW" or row.by_rows else [turn]:
+            has_all = row.label == "AdamW" or (row.by_rows and name in ("float32", "stochastic"))
+            for route in DISTRIBUTED if has_all else [turn]:
                 yield row, name, route
 
 
 def build(row, name, mesh, options=None):
     dtype, own_options = FORMATS[name]
+    own_options = {k: v for k, v in own_options.items() if not (row.by_rows and k == "ema_decay")}
     model = nn.ParameterList(randn(shape, DEVICE, dtype) for shape, _ in SHAPES)
     if mesh.ndim == 2:
         for index, (_, dim) in enumerate(SHAPES):
