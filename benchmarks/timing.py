@@ -81,9 +81,11 @@ def extra_bytes(step: Step, device: str) -> int:
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
         step()
+    # The summaries for each op would hide what is freed within the step.
+    events = profile.profiler.kineto_results.events()
     held = peak = 0
-    for event in sorted(profile.events() or (), key=lambda event: event.time_range.start):
-        held += event.self_cpu_memory_usage
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
         peak = max(peak, held)
     return peak
 
