@@ -20,8 +20,8 @@ from kernels import get_local_kernel
 from tqdm import tqdm
 
 from . import timing
-from .cases import Case, all_cases, is_quick
-from .ours import checked_step, optim
+from .cases import LR_SCALE, Case, all_cases, is_quick
+from .ours import checked_step, optim, plain_step
 from .peers import Contender, peers_for
 from .report import Row, table, write_report
 from .training import measure_training
@@ -101,8 +101,15 @@ def measure_cases(
         ours = Contender("ours", partial(checked_step, optim, case), capturable=True)
         peers = [] if args.no_peers else list(peers_for(case, args.device))
         peers = peers[: 1 if args.quick or args.first_peer else None]
-        if baseline and hasattr(baseline, case.rule) and "ema_decay" not in case.options:
-            peers.insert(0, Contender("baseline", partial(checked_step, baseline, case), True))
+        if case.section == "Row options":
+            peers.append(Contender("ours, plain", partial(plain_step, case), capturable=True))
+        is_new = "ema_decay" in case.options or case.variation == LR_SCALE
+        if baseline and hasattr(baseline, case.rule) and not is_new:
+            # Release 1 waits for the GPU to sum duplicates.
+            capturable = case.ids is None
+            peers.insert(
+                0, Contender("baseline", partial(checked_step, baseline, case), capturable)
+            )
         for contender, measured in measure(case, ours, peers, args.device, rounds):
             row: Row = {"section": case.section, "case": case.name, "optimizer": contender.name}
             row |= {"elements": case.elements, "tensors": len(case.shapes), **measured}

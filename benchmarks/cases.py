@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .workloads import WORKLOADS, Shape, visible_sector_bytes
+from .workloads import WORKLOADS, Shape, frequent_ids, visible_sector_bytes
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -21,6 +21,7 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "master, int8": {"master_weights": True, "state_dtype": torch.int8},
 }
 AVERAGED, ONE_EACH = "averaged", "an optimizer each"
+ROW_COUNTERS, STRIDED, LR_SCALE = "per-row counters", "a row-strided view", "lr_scale"
 # For each rule, how many states it keeps, and the options that give it those.
 RULES: dict[str, tuple[int, dict[str, Any]]] = {
     "AdamW": (2, {}),
@@ -38,11 +39,12 @@ class Case:
     rule: str = "AdamW"
     dtype: torch.dtype = F32
     clip: bool = False
-    # A key of PRECISIONS, a mask's name, AVERAGED, ONE_EACH, "odd sizes", "offset views",
+    # A key of PRECISIONS, a mask's name, one of the names above, "odd sizes", "offset views",
     # "a group each" or "DTensors".
     variation: str = ""
     mask: Tensor | None = None
     own_shapes: list[Shape] = field(default_factory=list)
+    ids: Tensor | None = None  # of a sparse gradient, with duplicates
 
     @property
     def name(self) -> str:
@@ -63,7 +65,8 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         average = {"ema_decay": 0.999} if self.variation == AVERAGED else {}
-        return {**RULES[self.rule][1], **PRECISIONS.get(self.variation, {}), **average}
+        counters = {"bias_correction": "per_row"} if self.variation == ROW_COUNTERS else {}
+        return {**RULES[self.rule][1], **PRECISIONS.get(self.variation, {}), **average, **counters}
 
     @property
     def bytes_held(self) -> float:
@@ -73,11 +76,14 @@ class Case:
             1 + 4 / 128 if self.options.get("state_dtype") else 4 if master else self.dtype.itemsize
         )
         average = 4 * (self.variation == AVERAGED)
-        return float(2 * self.dtype.itemsize + 2 * master + state * RULES[self.rule][0] + average)
+        weight_and_grad = self.dtype.itemsize * (2 if self.ids is None else 1)
+        return float(weight_and_grad + 2 * master + state * RULES[self.rule][0] + average)
 
     @property
     def floor_bytes(self) -> float:
         size = self.dtype.itemsize
+        if self.ids is not None:
+            return (len(self.ids) + 6 * len(self.ids.unique())) * self.shapes[0][1] * size
         if self.mask is not None:
             return 7 * sum(
                 visible_sector_bytes(self.mask, width * size) for _, width in self.shapes
@@ -99,7 +105,16 @@ class Case:
 
         params, grads = [], pool.flip(0)
         for shape in self.shapes:
-            param, grad = filled(shape, pool), filled(shape, grads)
+            param = filled(shape, pool)
+            if self.ids is None:
+                grad = filled(shape, grads)
+            else:
+                values = filled((len(self.ids), *shape[1:]), grads)
+                grad = torch.sparse_coo_tensor(
+                    self.ids[None], values, shape, check_invariants=False
+                )
+            if self.variation == STRIDED and shape == self.shapes[-1]:
+                param = filled((shape[0], 3 + shape[1]), pool)[:, 3:]  # as sh[:, 1:]
             if self.variation == "DTensors":
                 param, grad = _sharded(param, grad)
             params.append(torch.nn.Parameter(param))
@@ -153,6 +168,17 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     few = masks["random 30%"][:200_000].to(device)
     shapes: list[Shape] = [(len(few), width) for _, width in WORKLOADS["splats"]]
     yield Case("Selective", "200k splats", "SelectiveAdam", F32, False, ONE_EACH, few, shapes)
+    mask = masks["random 30%"][:1_000_000].to(device)
+    shapes = [(len(mask), width) for _, width in WORKLOADS["splats"]]
+    for variation in (ROW_COUNTERS, STRIDED, LR_SCALE):
+        yield Case("Row options", "1M splats", "SelectiveAdam", F32, False, variation, mask, shapes)
+    rows = 20_000_000 if device == "cuda" else 2_000_000
+    for count in (4096, 262_144):
+        yield Case(
+            "Sparse gradients", f"{rows // 10**6}M x 64 table", "SelectiveAdam",
+            variation=f"{count} ids", own_shapes=[(rows, 64)],
+            ids=frequent_ids(count, rows).to(device),
+        )  # fmt: skip
     for size in [*(10**power for power in range(3, 10)), 4 * 10**9]:
         yield Case("Elements", f"{size:.0e} elements", dtype=BF16, own_shapes=[(size,)])
     for count in (1, 10, 100, 1000, 10_000):

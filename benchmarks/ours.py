@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,30 @@ def _ends(tensor: Tensor) -> Tensor:
     return torch.cat([tensor[:2048], tensor[-2048:]]).double().cpu()
 
 
+def _check_touched_rows(step: Step, table: Tensor, ids: Tensor) -> None:
+    """Takes two steps. The reference has only the rows that the sparse gradient touches."""
+    assert table.grad is not None
+    rows, places = ids.unique(return_inverse=True)
+    expected, values = table.detach()[rows].double(), table.grad._values().double()
+    sums = torch.zeros_like(expected).index_add_(0, places, values)
+    expected.grad = sums.to_sparse(1)
+    reference = torch.optim.SparseAdam([expected], lr=LR)
+    for _ in range(2):
+        step()
+        reference.step()
+    # Where duplicates cancel, the rounding of their sum decides the direction.
+    is_clear = sums.abs() > 1e-4
+    found = table.detach()[rows].double()
+    torch.testing.assert_close(found[is_clear], expected[is_clear], rtol=0, atol=0.002 * LR)
+
+
+def plain_step(case: Case, params: list[Tensor]) -> Step:
+    """The masked step without the case's variation."""
+    for param in params:
+        param.data = param.data.contiguous()
+    return checked_step(optim, replace(case, variation=""), params)
+
+
 def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
     """Takes two steps, and compares the ends of three tensors with the reference's."""
     options = {**case.options, **({"max_grad_norm": 1.0} if case.clip else {})}
@@ -33,6 +58,9 @@ def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
         return partial(optimizers[-1].step, *([] if case.mask is None else [case.mask]))
 
     step = step_of(case, params, make)
+    if case.ids is not None:
+        _check_touched_rows(step, params[0], case.ids)
+        return step
 
     grads = [param.grad for param in params if param.grad is not None]
     norm = (

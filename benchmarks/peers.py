@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import cpp_extension
 
-from .cases import AVERAGED, ONE_EACH, Case
+from .cases import AVERAGED, LR_SCALE, ONE_EACH, Case
 from .timing import Step
 
 LR = 1e-3
@@ -52,6 +52,10 @@ def reference_for(case: Case, params: list[Tensor]) -> Any:
 
 
 def groups_for(case: Case, params: list[Tensor]) -> list[Any]:
+    if case.variation == LR_SCALE:
+        # Twice the rate and half the scale, so that the usual reference checks it.
+        scale = params[-1].new_full(params[-1].shape[1:], 0.5)
+        return [{"params": params[:-1]}, {"params": params[-1:], "lr": 2 * LR, "lr_scale": scale}]
     if case.variation != "a group each":
         return params
     return [{"params": [p], "lr": LR * (1 - 1e-6 * index)} for index, p in enumerate(params)]
@@ -105,7 +109,11 @@ def _gsplat(params: list[Tensor], mask: Tensor) -> Step:
 
 def peers_for(case: Case, device: str) -> Iterator[Contender]:
     on_gpu, mask = device == "cuda", case.mask
-    if mask is not None:
+    if case.section == "Row options":
+        return  # these are compared with our own plain step
+    if case.ids is not None:
+        yield _dense(case, "torch SparseAdam", torch.optim.SparseAdam)
+    elif mask is not None:
         yield _dense(case, "torch fused, all rows", torch.optim.Adam, fused=True)
         if case.variation == ONE_EACH:
             return

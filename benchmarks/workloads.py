@@ -63,6 +63,12 @@ def masks(file: Path | None) -> dict[str, Tensor]:
     return found
 
 
+def frequent_ids(count: int, rows: int) -> Tensor:
+    """As in text and clicks, the nth most frequent id has a share of about 1 / n."""
+    noise = torch.rand(count, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    return (rows**noise).long() * 2_654_435_761 % rows  # a prime scatters them over the table
+
+
 def visible_sector_bytes(mask: Tensor, row_bytes: int) -> int:
     """The bytes of the 64-byte sectors that hold a visible element."""
     starts = mask.nonzero().flatten() * row_bytes
