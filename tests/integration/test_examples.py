@@ -58,6 +58,15 @@ def test_gaussians_fit_an_image(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_study_of_small_row_states_learns():
+    output = run_python("-m", "benchmarks.row_states", "--steps", 60, "--seeds", 1).stdout
+    rows = re.findall(r"(?m)^\| (?:bfloat16|float32)[^|]*\| (\S+) \| (\S+)", output)
+    sizes, scores = ([float(cell) for cell in column] for column in zip(*rows))
+    assert sizes[4:] == [8.0, 4.0, 4.06, 2.06]
+    assert min(scores[:4]) > 10 and max(scores[4:]) < 4  # guessing has a loss of 6 log 2
+
+
+@pytest.mark.slow
 def test_the_fsdp_example_resumes_on_fewer_ranks(tmp_path):
     arguments = ["examples.fsdp", "--steps", 10, "--checkpoint", tmp_path]
     first, second = (
