@@ -161,8 +161,9 @@ const int64_t* Step::block_order(Draft& draft) {
     row_major &= order[i] == i;
   }
   if (!fits) {
-    label.refuse("the blocks of a tensor of shape " + param.shape(),
-                 "those of another; 8-bit states cannot be resized by hand");
+    label.refuse(
+        "the blocks of a tensor of shape " + param.shape(),
+        "those of another; 8-bit states cannot be resized by hand, so use replace_parameter");
   }
   if (row_major) return nullptr;
   std::vector<int64_t> strides(param.dim);

@@ -1,4 +1,4 @@
-"""State in pinned host memory. On the CPU, a stand-in pins, and every parameter counts as a GPU's."""
+"""State in pinned host memory. On the CPU a stand-in pins, and parameters count as a GPU's."""
 
 import copy
 import gc

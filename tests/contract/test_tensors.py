@@ -18,7 +18,7 @@ from support import (
     train,
     twins,
 )
-from table import ALL, CLASSES, DENSE, ELEMENTWISE, each
+from table import ALL, CLASSES, ELEMENTWISE, each
 
 
 def require_memory(device, gigabytes):

@@ -154,7 +154,7 @@ class BackwardHandle:
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
-        """Inside, gradients only add up. The next backward outside, or `step()`, steps their sum."""
+        """Inside, gradients only add up. The next backward outside, or `step()`, steps them."""
         outer, self._is_accumulating = self._is_accumulating, True
         try:
             yield
@@ -227,8 +227,8 @@ class BackwardHandle:
                 current.wait_stream(now.stream)
 
     def _step(self, optimizer: DenseOptimizer, params: list[Tensor], positions: set[int]) -> None:
-        for param in params if self._limit else ():
-            if param.grad is not None:
+        for param in params:
+            if self._limit and param.grad is not None:
                 nn.utils.clip_grad_norm_(param, self._limit)
         optimizer._step_eagerly(None, None, only=positions)
         for param in params:
@@ -239,7 +239,7 @@ class BackwardHandle:
         self._round = None
 
     def finish(self, optimizer: DenseOptimizer) -> None:
-        """The rest of a step: parameters whose gradient came only inside `accumulate`, or by hand."""
+        """Steps the rest: those whose gradient came only inside `accumulate`, or by hand."""
         groups, now = optimizer.param_groups, self._round
         _refuse_norms(groups)
         if now:

@@ -19,6 +19,7 @@ from ._state import loading, pinned, saved_groups, saving
 from ._state import rows as row_states
 from ._state.conversion import Conversion, step_in
 from ._state.fitting import Fitter, has_own_state
+from ._state.gsplat import ready_for_gsplat
 from ._state.layout import Layout, explaining_shortage
 from ._state.template import Template
 from ._step.functional import refuse_negative
@@ -69,6 +70,7 @@ class FusedOptimizer(TorchOptimizer):
         super().__init__(
             params, {**defaults, saved_groups.VERSION_KEY: saved_groups.FORMAT_VERSION}
         )
+        self.state = ready_for_gsplat(self.state)
         self._attach()
 
     def _attach(self) -> None:
@@ -97,6 +99,7 @@ class FusedOptimizer(TorchOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.state = ready_for_gsplat(self.state)
         if "_record" not in vars(self):
             self._start_record()
             self._record["built_with"] = list(vars(self).pop("_built_with", ()))

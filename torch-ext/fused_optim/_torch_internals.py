@@ -138,7 +138,7 @@ def wrap_shard(shard: Tensor, spec: Any, shape: Sequence[int], strides: Sequence
 
 def process_group_named(name: str) -> Any:
     """An op can carry only a group's name. torch's own collective ops find it this way too."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined,arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def backward_id() -> int:

@@ -75,7 +75,7 @@ def members_of(request: Request, stepped: Collection[int]) -> tuple[Member, ...]
     replicas = (_axis(request.replicas),) if request.replicas else ()
     members, teams = [], dict[torch.device, Team]()
     for position, (param, recipe) in enumerate(zip(params, recipes)):
-        sharding = shardings and shardings[position]
+        sharding = shardings[position] if shardings else None
         if recipe is None or not (sharding or position in stepped):
             continue
         shape = sharding[0] if sharding else param.shape

@@ -24,7 +24,7 @@ _FILTERS = (
 _TABLE_WORDS = ("embed", "_token", "_table", "pos_emb")
 
 
-def _named_by(model: nn.Module, wanted: Any) -> list[Tensor]:
+def _named_by(model: nn.Module, wanted: Any) -> list[nn.Parameter]:
     if isinstance(wanted, Tensor):
         found = [param for param in model.parameters() if param is wanted]
     elif isinstance(wanted, nn.Module):

@@ -143,7 +143,7 @@ def _batches(
 
 
 def _wave(team: Team, members: list[tuple[Member, list[Lot]]]) -> Wave:
-    cuts, lots, blocks, offsets = len(team.axes), [], [], [0]
+    cuts, lots, blocks, offsets = len(team.axes), list[Lot](), list[Block](), [0]
     for _, own in members:
         shapes = [lot.shape_after(cuts, team) for lot in own]
         *starts, end = accumulate(map(math.prod, shapes), initial=offsets[-1])

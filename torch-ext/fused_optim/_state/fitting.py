@@ -84,7 +84,7 @@ class Fitter:
         name: Namer,
         is_due: Callable[[Tensor], bool] = _has_grad,
     ) -> dict[Tensor, Entry]:
-        """New entries for the parameters that are due, and whose state is missing or does not fit."""
+        """New entries for those that are due, and whose state is missing or does not fit."""
         fitted, unfit = {}, list(self._unfit(groups, state, is_due))
         # The system would rather kill the process than refuse the memory.
         if any(layout.offloads for *_, layout in unfit):

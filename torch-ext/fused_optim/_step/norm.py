@@ -44,7 +44,9 @@ def local_norm(grads: Sequence[Tensor | None], grad_scale: Number | None, name: 
 
 def _summed_values(sparse: Tensor) -> Tensor:
     """Duplicates are added up in float32 at least."""
-    return sparse.to(torch.promote_types(sparse.dtype, torch.float32)).coalesce().values()
+    summed = sparse.to(torch.promote_types(sparse.dtype, torch.float32)).coalesce()
+    # torch.compile fails on a view of a sparse tensor.
+    return summed.values().detach()
 
 
 def _sum_partials(grad: Any) -> Tensor:

@@ -98,7 +98,7 @@ class SelectiveAdam(MasterWeightOptimizer):
         max_grad_norm, skip_nonfinite: as in `Adam`, by the norm of the visible rows.
         state_dtype: torch.float32 or torch.bfloat16; by default the parameter's.
         maximize, rounding, master_weights, seed, fused, foreach, capturable: as in `Adam`.
-        ema_decay: must be None.
+        ema_decay, offload: refused, if they are set.
     """
 
     _rule_name = "selective_adam"
@@ -125,6 +125,7 @@ class SelectiveAdam(MasterWeightOptimizer):
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        offload: bool = False,
     ) -> None:
         super().__init__(params, _without_new_defaults(locals()))
 
