@@ -9,7 +9,7 @@ KERNEL = .
 export LOCAL_KERNELS = org/fused-optim=$(abspath $(KERNEL))
 RELEASE_CPU = .cache/release/build/torch-stable-abi210-cpu-x86_64-linux
 
-.PHONY: build demo test test-built test-large lint format bench convergence sanitize sanitize-cuda \
+.PHONY: build demo test test-built test-large lint format bench bench-memory convergence sanitize sanitize-cuda \
 	dist release-cpu compare matrix publish clean
 
 build:
@@ -50,6 +50,10 @@ format:
 bench: build
 	@$(NEEDS) examples references-no-deps peers-no-deps
 	$(RUN) benchmarks $(ARGS)
+
+bench-memory: build
+	@$(NEEDS) examples callers peers-no-deps
+	$(RUN) benchmarks.memory $(ARGS)
 
 convergence: build
 	@$(NEEDS) examples

@@ -110,10 +110,14 @@ def measure_cases(
             peers.insert(
                 0, Contender("baseline", partial(checked_step, baseline, case), capturable)
             )
-        for contender, measured in measure(case, ours, peers, args.device, rounds):
+        # A peer's step of Muon takes up to half a second.
+        own_rounds = timing.Rounds(5, 3) if case.rule == "Muon" else rounds
+        for contender, measured in measure(case, ours, peers, args.device, own_rounds):
             row: Row = {"section": case.section, "case": case.name, "optimizer": contender.name}
             row |= {"elements": case.elements, "tensors": len(case.shapes), **measured}
-            if "ms" in row:
+            if case.rule == "Muon":  # its products bound it, and not the memory
+                row.pop("gb_per_s", None)
+            elif "ms" in row:
                 row["floor_share"] = row["gb_per_s"] * 1e9 / bandwidth
                 timed.append((row, case, contender))
             yield row
@@ -130,8 +134,16 @@ def environment(device: str, bandwidth: float) -> dict[str, Any]:
     instructions = import_module(f"{optim.__name__}._native").cpu_instruction_set()
     model = models[0] if models else platform.machine()
     cpu = f"{model}, {torch.get_num_threads()} threads, {instructions}"
-    installed = {d.name: d.version for d in metadata.distributions()}
-    names = ("kernels", "timm", "flashoptim", "torch-optimi", "gsplat")
+    installed = {d.name.replace("_", "-"): d.version for d in metadata.distributions()}
+    names = (
+        "kernels",
+        "timm",
+        "flashoptim",
+        "torch-optimi",
+        "gsplat",
+        "bitsandbytes",
+        "gram-newton-schulz",
+    )
     first_step = subprocess.check_output([sys.executable, "-c", _FIRST_STEP.format(device=device)])
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else cpu,

@@ -28,6 +28,7 @@ RULES: dict[str, tuple[int, dict[str, Any]]] = {
     "SelectiveAdam": (2, {}),
     "Adan": (4, {}),
     "Lion": (1, {}),
+    "Muon": (1, {}),
     "SGD": (1, {"momentum": 0.9}),
 }
 
@@ -107,7 +108,8 @@ class Case:
         for shape in self.shapes:
             param = filled(shape, pool)
             if self.ids is None:
-                grad = filled(shape, grads)
+                # A pattern that repeats has a low rank, where Muon's rounding errors are large.
+                grad = torch.randn_like(param) if self.rule == "Muon" else filled(shape, grads)
             else:
                 values = filled((len(self.ids), *shape[1:]), grads)
                 grad = torch.sparse_coo_tensor(
@@ -163,6 +165,8 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     for variation in PRECISIONS:
         yield Case("Precision", large[0], dtype=BF16, variation=variation)
     yield Case("Precision", "lora", dtype=BF16, variation="master, int8")
+    for workload in ["llama1b matrices", "gpt2 matrices", "moe"] * (device == "cuda") + ["lora"]:
+        yield Case("Muon", workload, "Muon")
     for name, mask in masks.items():
         yield Case("Selective", "splats", "SelectiveAdam", variation=name, mask=mask.to(device))
     few = masks["random 30%"][:200_000].to(device)
@@ -189,6 +193,9 @@ def is_quick(case: Case) -> bool:
     if case.mask is not None:
         return case.variation == "random 10%"
     small = (
-        case.workload in ("resnet50", "lora") and case.dtype == F32 and case.variation != "DTensors"
+        case.workload in ("resnet50", "lora")
+        and case.dtype == F32
+        and case.variation != "DTensors"
+        and case.rule != "Muon"
     )
     return small or case.name in ("AdamW, gpt2, float32", "AdamW, gpt2, bfloat16")

@@ -30,7 +30,38 @@ OPTIONS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "stochastic, float32 states": (BF16, {"rounding": "stochastic", "state_dtype": F32}),
     "master, bfloat16 states": (BF16, {"master_weights": True, "state_dtype": BF16}),
 }
+MUON_OPTIONS = {
+    name: OPTIONS[name] for name in (BASELINE, "float32", "master, int8", "plain bfloat16")
+}
 CONTEXT, BATCH, PEAK_LR, VALIDATIONS = 128, 32, 6e-4, 8
+BETAS, DECAY, LR_RULE = (0.9, 0.99), 0.1, "match_rms_adamw"
+
+
+def _muon_groups(model: GPT) -> list[dict[str, Any]]:
+    return optim.Muon.groups(model, adamw=[model.tokens, model.positions])
+
+
+def _ours(model: GPT, muon: bool, lr: Tensor, **options: Any) -> Any:
+    if not muon:
+        return optim.AdamW(model.parameters(), lr, BETAS, weight_decay=DECAY, **options)
+    groups = _muon_groups(model)
+    return optim.Muon(groups, lr, DECAY, adjust_lr_fn=LR_RULE, adamw_betas=BETAS, **options)
+
+
+def _torchs(model: GPT, muon: bool, lr: Tensor) -> list[torch.optim.Optimizer]:
+    matrices, *rest = _muon_groups(model)
+    adamw = torch.optim.AdamW(
+        rest if muon else model.parameters(),
+        lr,
+        BETAS,
+        weight_decay=DECAY,
+        fused=True,
+        capturable=lr.is_cuda,
+    )
+    if not muon:
+        return [adamw]
+    rate: Any = lr  # torch takes a tensor too, which its annotation leaves out
+    return [adamw, torch.optim.Muon([matrices], rate, DECAY, adjust_lr_fn=LR_RULE)]
 
 
 class Run:
@@ -51,15 +82,14 @@ class Run:
             torch.zeros(1, dtype=torch.long, device=device),
             self.lrs[0].clone(),
         )
-        common: dict[str, Any] = {"lr": self.lr, "betas": (0.9, 0.99), "weight_decay": 0.1}
         self.clips_itself = name != BASELINE
-        self.optimizer = (
-            optim.AdamW(self.model.parameters(), max_grad_norm=1.0, seed=seed, **common, **options)
+        self.optimizers = (
+            [_ours(self.model, args.muon, self.lr, max_grad_norm=1.0, seed=seed, **options)]
             if self.clips_itself
-            else torch.optim.AdamW(
-                self.model.parameters(), fused=True, capturable=rows.is_cuda, **common
-            )
+            else _torchs(self.model, args.muon, self.lr)
         )
+        # torch's Muon reads its rate on the host.
+        self.may_capture = self.clips_itself or not args.muon
         self.stream = torch.cuda.Stream() if rows.is_cuda else None
         self.graph: torch.cuda.CUDAGraph | None = None
         if self.stream:
@@ -71,12 +101,13 @@ class Run:
             return self.model(rows)
 
     def _eager_step(self) -> None:
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         self._loss(self.batches[self.position][0]).backward()
         self.lr.copy_(self.lrs[self.position].squeeze())
         if not self.clips_itself:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         self.position += 1
 
     def step(self) -> None:
@@ -86,9 +117,10 @@ class Run:
             if self.graph:
                 return self.graph.replay()
             self._eager_step()
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=self.stream):
-                self._eager_step()
+            if self.may_capture:
+                self.graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(self.graph, stream=self.stream):
+                    self._eager_step()
 
     @torch.no_grad()
     def validate(self, rows: Tensor) -> float:
@@ -121,6 +153,7 @@ def report(curves: dict[str, list[list[float]]], steps: int, plot: Path) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: Python's standard library")
+    parser.add_argument("--muon", action="store_true", help="Muon in place of AdamW")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--width", type=int, default=384)
@@ -135,7 +168,7 @@ def main() -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     curves: dict[str, list[list[float]]] = {}
-    for name in tqdm(OPTIONS):
+    for name in tqdm(MUON_OPTIONS if args.muon else OPTIONS):
         runs = [Run(name, seed, training, args) for seed in range(args.seeds)]
         curves[name] = [[] for _ in runs]
         for part in torch.arange(args.steps).tensor_split(VALIDATIONS):

@@ -41,6 +41,18 @@ def _check_touched_rows(step: Step, table: Tensor, ids: Tensor) -> None:
     torch.testing.assert_close(found[is_clear], expected[is_clear], rtol=0, atol=0.002 * LR)
 
 
+def _check_matrices(step: Step, params: list[Tensor]) -> None:
+    """Takes a step. Three matrices are compared with torch's."""
+    sampled = [params[index] for index in sorted({0, len(params) // 2, len(params) - 1})]
+    before, twins = ([param.detach().clone() for param in sampled] for _ in range(2))
+    for twin, param in zip(twins, sampled):
+        twin.grad = param.grad
+    step()
+    torch.optim.Muon(twins, lr=LR).step()
+    for param, twin, old in zip(sampled, twins, before):
+        assert (param - twin).norm() < 0.05 * (twin - old).norm()
+
+
 def plain_step(case: Case, params: list[Tensor]) -> Step:
     """The masked step without the case's variation."""
     for param in params:
@@ -60,6 +72,10 @@ def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
     step = step_of(case, params, make)
     if case.ids is not None:
         _check_touched_rows(step, params[0], case.ids)
+        return step
+
+    if case.rule == "Muon":
+        _check_matrices(step, params)
         return step
 
     grads = [param.grad for param in params if param.grad is not None]

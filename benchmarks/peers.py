@@ -46,7 +46,7 @@ def reference_for(case: Case, params: list[Tensor]) -> Any:
     if case.rule == "SGD":
         return torch.optim.SGD(params, lr=LR, **case.options)
     if case.rule == "Lion":
-        return _installed("lion_pytorch", "Lion")(params, lr=LR)
+        return installed("lion_pytorch", "Lion")(params, lr=LR)
     rule = {"AdamW": torch.optim.AdamW, "SelectiveAdam": torch.optim.SparseAdam}.get(case.rule)
     return (rule or timm_adan())(params, lr=LR)
 
@@ -83,7 +83,7 @@ def _dense(case: Case, name: str, make: Callable[..., Any], **options: Any) -> C
     return Contender(name, make_step, options.get("capturable", False))
 
 
-def _installed(module: str, name: str) -> Callable[..., Any]:
+def installed(module: str, name: str) -> Callable[..., Any]:
     return lambda *args, **options: getattr(importlib.import_module(module), name)(*args, **options)
 
 
@@ -103,7 +103,7 @@ def _gsplat(params: list[Tensor], mask: Tensor) -> Step:
     if not importlib.util.find_spec("gsplat.csrc") and not built.exists():
         raise ImportError("gsplat's CUDA kernels are not built; import gsplat.cuda._backend once")
     groups = [{"params": [param]} for param in params]
-    optimizer = _installed("gsplat.optimizers", "SelectiveAdam")(groups, 1e-8, (0.9, 0.999))
+    optimizer = installed("gsplat.optimizers", "SelectiveAdam")(groups, 1e-8, (0.9, 0.999))
     return lambda: optimizer.step(mask)
 
 
@@ -124,15 +124,26 @@ def peers_for(case: Case, device: str) -> Iterator[Contender]:
         yield _dense(
             case, "timm", lambda *args, **options: timm_adan()(*args, **options), foreach=on_gpu
         )
+    elif case.rule == "Muon":
+        yield _dense(case, "torch", torch.optim.Muon)
+        yield _dense(
+            case, "timm", lambda *args, **own: timm_module("muon").Muon(*args, **own), nesterov=True
+        )
+        if on_gpu and case.workload.endswith("matrices"):
+            # Its own kernels are compiled at run time, with packages that pin their versions.
+            make = installed("gram_newton_schulz", "Muon")
+            yield _dense(case, "gram-newton-schulz", make, ns_use_kernels=False)
     elif case.rule == "Lion":
-        yield _dense(case, "lion-pytorch", _installed("lion_pytorch", "Lion"))
+        yield _dense(case, "lion-pytorch", installed("lion_pytorch", "Lion"))
     elif case.rule == "SGD":
         yield _dense(case, "torch fused", torch.optim.SGD, fused=True, **case.options)
     elif case.section == "Precision":
         if on_gpu and case.variation == "master, int8":
-            yield _dense(case, "flashoptim", _installed("flashoptim", "FlashAdamW"))
+            yield _dense(case, "flashoptim", installed("flashoptim", "FlashAdamW"))
+        if on_gpu and case.variation == "stochastic, int8":
+            yield _dense(case, "bitsandbytes", installed("bitsandbytes.optim", "AdamW8bit"))
         if case.variation == "master":
-            yield _dense(case, "optimi, Kahan", _installed("optimi", "AdamW"), kahan_sum=True)
+            yield _dense(case, "optimi, Kahan", installed("optimi", "AdamW"), kahan_sum=True)
     else:
         yield _dense(
             case,

@@ -19,6 +19,8 @@ _COLUMNS = {
     "quartiles": ("quartiles", ""),
     "gb_per_s": ("GB/s", ".0f"),
     "floor_share": ("of the floor", ".1%"),
+    "link_share": ("of the link floor", ".1%"),
+    "peak_gib": ("peak GiB", ".1f"),
     "host_ms": ("host ms", ".3f"),
     "replay_ms": ("replay ms", ".3f"),
     "launches": ("launches", "d"),

@@ -46,6 +46,11 @@ WORKLOADS: dict[str, list[Shape]] = {
     "lora": [s for o, i in _llama_projections(4096, 1024, 14336) * 32 for s in ((8, i), (o, 8))],
     "tiny": [(1024,)] * 1000,
     "splats": [(SPLAT_ROWS, width) for width in (3, 3, 4, 1, 3, 45)],
+    # What Muon steps of a model: neither its embeddings nor its vectors.
+    "llama1b matrices": _llama_projections(2048, 512, 8192) * 16,
+    "llama8b matrices": _llama_projections(4096, 1024, 14336) * 32,
+    "gpt2 matrices": [shape for shape in _gpt2()[2:] if len(shape) == 2],
+    "moe": [(768, 2048)] * 768,
 }
 
 

@@ -1,4 +1,4 @@
-"""Trains a small GPT and a word embedding with the three functions, beside torch and timm."""
+"""Trains a small GPT and a word embedding with four optimizers, beside torch and timm."""
 
 from __future__ import annotations
 
@@ -61,6 +61,25 @@ def selective_adam(params: list[Tensor]) -> Step:
     )  # fmt: skip
 
 
+def _matrices_and_rest(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The GPT's first two parameters are its embeddings."""
+    hidden = params[2:]
+    return [p for p in hidden if p.dim() == 2], [*params[:2], *(p for p in hidden if p.dim() == 1)]
+
+
+def muon(params: list[Tensor]) -> Step:
+    matrices, rest = _matrices_and_rest(params)
+    groups = [{"params": matrices, "lr": 5e-3}, {"params": rest, "use_muon": False}]
+    return optim.Muon(groups).step
+
+
+def torch_muon(params: list[Tensor]) -> Step:
+    matrices, rest = _matrices_and_rest(params)
+    first = torch.optim.Muon(matrices, lr=5e-3)
+    second = torch.optim.AdamW(rest, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    return lambda: (first.step(), second.step())
+
+
 def language_model(text: bytes, device: str) -> tuple[list[Tensor], Callable[[], Tensor]]:
     model, rows = (
         GPT(width=128, layers=3, heads=4, context=48).to(device),
@@ -91,6 +110,7 @@ COMPARISONS: dict[str, tuple[Task, dict[str, Callable[[list[Tensor]], Step]]]] =
         "fused_adamw": fused_adamw,
         "torch AdamW, fused": lambda params: torch.optim.AdamW(params, fused=True).step,
     }),
+    "GPT, Muon": (language_model, {"Muon": muon, "torch Muon, AdamW": torch_muon}),
     "GPT, Adan": (language_model, {
         "adan": adan,
         "timm Adan": lambda params: timm_adan()(params, lr=2e-3).step,
@@ -134,11 +154,13 @@ def main() -> None:
     args = parser.parse_args()
     text = args.text.read_bytes() if args.text else language_reference()
 
-    figure = Figure(figsize=(13, 4), layout="constrained")
+    figure = Figure(figsize=(16, 4), layout="constrained")
     print(
         f"{'on ' + args.device:16}{'optimizer':20}{'first loss':>11}{'last loss':>11}{'step':>11}"
     )
-    for axes, (title, (task, steppers)) in zip(figure.subplots(1, 3), COMPARISONS.items()):
+    for axes, (title, (task, steppers)) in zip(
+        figure.subplots(1, len(COMPARISONS)), COMPARISONS.items()
+    ):
         for (name, stepper), style in zip(steppers.items(), ["-", ":"]):
             torch.manual_seed(0)
             params, next_loss = task(text, args.device)

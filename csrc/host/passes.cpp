@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/noise.h"
+
 namespace fused_optim::host {
 namespace {
 
@@ -9,6 +11,43 @@ namespace {
 constexpr int kDirection[] = {kWeight, kGrad};
 
 int pass_of(int array) { return array == kWeight || array == kResidual || array == kAverage; }
+
+// For a job that runs after another has advanced the counter.
+void only_read_counter(Job& job) {
+  if (std::exchange(job.counts_steps, false)) job.step_source = Source::kFloatPointer;
+}
+
+// Elements `first` to `first + count` of a job whose arrays are all row-major.
+Job slice_of(Job job, KernelId kernel, int64_t first, int64_t count) {
+  job.size = count;
+  if (first == 0) return job;
+  const auto skip = [&](int array, int64_t bytes) {
+    if (job.arrays[array]) job.arrays[array] = job.array<char>(array) + bytes;
+  };
+  Rules::visit_kernel(kernel, [&](auto built) {
+    using K = decltype(built);
+    skip(kWeight, first * sizeof(typename K::Weight::Bits));
+    skip(kGrad, first * (job.narrow_grad ? sizeof(uint16_t) : sizeof(typename K::Real)));
+    skip(kResidual, first * sizeof(uint16_t));
+    skip(kAverage, first * sizeof(float));
+    for (int k = 0; k < K::kMoments; ++k) {
+      skip(kMoment + k, first * sizeof(typename K::State::Bits));
+      skip(kScale + k, first / kBlockSize * sizeof(float));
+    }
+  });
+  job.noise_stream = mix64(job.noise_stream + first);
+  only_read_counter(job);
+  return job;
+}
+
+Object tuple_of(const std::vector<int64_t>& numbers) {
+  Object tuple = Object::owned(PyTuple_New(numbers.size()));
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    PyTuple_SetItem(tuple.raw(), i,
+                    Object::owned(Py_BuildValue("L", (long long)numbers[i])).release());
+  }
+  return tuple;
+}
 
 }  // namespace
 
@@ -23,10 +62,8 @@ void Passes::add(const Parameter& parameter, Launcher& launcher, KernelId kernel
   }
   for (const ArrayCopy& copy : copies) waiting.halves[pass_of(copy.array)].copies.push_back(copy);
 
-  Job& descent = waiting.halves[1].job;
-  descent.narrow_grad = true;
-  // The first pass has advanced the counter.
-  if (std::exchange(descent.counts_steps, false)) descent.step_source = Source::kFloatPointer;
+  waiting.halves[1].job.narrow_grad = true;
+  only_read_counter(waiting.halves[1].job);
 
   for (const int pass : {0, 1}) {
     std::vector<ArrayCopy>& own = waiting.halves[pass].copies;
@@ -39,12 +76,12 @@ void Passes::add(const Parameter& parameter, Launcher& launcher, KernelId kernel
 }
 
 void Passes::prepare(const Request& request) {
-  const Object positions = Object::owned(PyTuple_New(waiting_.size()));
-  for (size_t i = 0; i < waiting_.size(); ++i) {
-    Object position = Object::owned(Py_BuildValue("L", (long long)waiting_[i].position));
-    PyTuple_SetItem(positions.raw(), i, position.release());
+  std::vector<int64_t> positions, copied;
+  for (const Waiting& waiting : waiting_) {
+    positions.push_back(waiting.position);
+    if (waiting.is_copied()) copied.push_back(waiting.position);
   }
-  stages_ = request.stages(positions);
+  stages_ = request.stages(tuple_of(positions), tuple_of(copied));
 }
 
 void Passes::run() {
@@ -52,20 +89,29 @@ void Passes::run() {
   while (const Object stage = stages_.next()) run_stage(stage);
 }
 
-// A stage is (pass, directions, positions, offsets), and all on one device.
+// A stage is (pass, directions, places), and all on one device. A place is a parameter's position,
+// where its direction begins, and the first and the number of its elements that are stepped.
 void Passes::run_stage(const Object& stage) {
   const int pass = stage[0].is_true();
-  const Object positions = stage[2], offsets = stage[3];
   const Tensor directions(expect_tensor(stage[1], {"directions"}), {"directions"});
+  const Object places = stage[2];
   Launcher* launcher = nullptr;
-  for (int64_t i = 0, count = positions.size(); i < count; ++i) {
-    const int64_t position = positions[i].integer(), offset = offsets[i].integer();
+  for (int64_t i = 0, count = places.size(); i < count; ++i) {
+    const Object place = places[i];
+    const int64_t position = place[0].integer(), offset = place[1].integer();
+    const int64_t first = place[2].integer(), size = place[3].integer();
     const auto waiting = std::ranges::lower_bound(waiting_, position, {}, &Waiting::position);
     if (waiting == waiting_.end() || waiting->position != position) continue;  // it has no gradient
-    auto& [kernel, job, copies] = waiting->halves[pass];
-    launcher = &waiting->launcher;
-    directions.expect_room(kTorch.bfloat16, launcher->device, job.size, offset);
 
+    auto& [kernel, whole, copies] = waiting->halves[pass];
+    const bool is_inside = first >= 0 && size >= 0 && first <= whole.size - size;
+    if (!is_inside || first % kBlockSize != 0 || (size < whole.size && waiting->is_copied())) {
+      Label{"stage"}.refuse("whole blocks of a parameter", place.repr());
+    }
+    launcher = &waiting->launcher;
+    directions.expect_room(kTorch.bfloat16, launcher->device, size, offset);
+
+    Job job = slice_of(whole, kernel, first, size);
     char* direction = directions.data + offset * directions.item_bytes;
     if (!copies.empty() && copies.back().array == kDirection[pass]) {
       copies.back().stand_in = direction;

@@ -31,11 +31,13 @@ class Passes {
     Launcher& launcher;
     const Settings* settings;
     Half halves[2];
+
+    bool is_copied() const { return !halves[0].copies.empty() || !halves[1].copies.empty(); }
   };
 
   void run_stage(const Object& stage);
 
-  std::vector<Waiting> waiting_;
+  std::vector<Waiting> waiting_;  // by position
   Object stages_;
 };
 

@@ -197,8 +197,8 @@ Object Request::cell(const Name& key, int64_t position) const {
   return column ? column[position] : Object();
 }
 
-Object Request::stages(const Object& positions) const {
-  return request_.call(names().stages, positions);
+Object Request::stages(const Object& positions, const Object& copied) const {
+  return request_.call(names().stages, positions, copied);
 }
 
 void Request::commit() const {

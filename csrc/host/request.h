@@ -55,7 +55,8 @@ class Request {
   }
 
   // An iterator over the stages of a rule with two passes, for the parameters at these positions.
-  Object stages(const Object& positions) const;
+  // Those among `copied` can only be stepped whole.
+  Object stages(const Object& positions, const Object& copied) const;
 
   // Tells Python that the step is valid and about to run.
   void commit() const;

@@ -21,7 +21,7 @@ from table import BY_LABEL, DENSE, each, each_format
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-backward = private_module("_backward")
+backward = private_module("_backward.handle")
 ADAMW = BY_LABEL["AdamW"]
 NOISY = PRECISIONS["stochastic_int8"]
 

@@ -46,7 +46,7 @@ def steps_alike(mesh, split=lambda model: None):
             split(model)
             for module in (model[2], model[3], model):
                 fully_shard(module, mesh=mesh)
-            with mock.patch.object(private_module("_backward"), "BUCKET_ELEMENTS", 280):
+            with mock.patch.object(private_module("_backward.handle"), "BUCKET_ELEMENTS", 280):
                 results.append(weights_after_training(model, make, in_backward))
         compare(*results)
 

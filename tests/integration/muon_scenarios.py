@@ -23,7 +23,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 Iteration = private_module("_muon.iteration").Iteration
-schedule = private_module("_muon.schedule")
+schedule, exchange = private_module("_muon.schedule"), private_module("_muon.exchange")
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def counting():
     with (
         mock.patch.object(Iteration, "orthogonalise", orthogonalise),
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap,
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(exchange, "_all_gather", wraps=exchange._all_gather) as gather,
     ):
         yield counts
     counts["collectives"] = swap.call_count + gather.call_count

@@ -44,9 +44,19 @@ def test_the_demo_follows_torch(device, tmp_path):
     plot = tmp_path / "demo.png"
     output = run_python("-m", "examples.demo", "--steps", 30, "--device", device, "--plot", plot)
     losses = [list(map(float, row)) for row in re.findall(r"(\S+) +(\S+) +\S+ ms", output.stdout)]
-    assert len(losses) == 6 and plot.exists()
+    assert len(losses) == 8 and plot.exists()
     for ours, theirs in zip(losses[::2], losses[1::2]):
         assert ours[1] < ours[0] and ours == pytest.approx(theirs, rel=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.callers
+def test_a_pretrained_model_is_tuned_in_backward(device, tmp_path):
+    (tmp_path / "text").write_text("The state lies in host memory. " * 4)
+    arguments = ["--text", tmp_path / "text", "--tokens", 16, "--steps", 4, "--device", device]
+    output = run_python("-m", "examples.large_model", *arguments, "--lr", 1e-4).stdout
+    losses = [float(loss) for loss in re.findall(r"loss (\S+),", output)]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 1
 
 
 @pytest.mark.slow

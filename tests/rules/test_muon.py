@@ -1,5 +1,6 @@
 """Muon against its formula in float64, and against torch's."""
 
+import math
 import os
 import signal
 
@@ -8,6 +9,7 @@ import references
 import torch
 from support import (
     BF16,
+    FORMATS,
     PRECISIONS,
     assert_close,
     assert_same_bits,
@@ -215,25 +217,63 @@ def test_waves_and_batches_change_only_the_rounding(device, options, monkeypatch
     monkeypatch.setattr(schedule, "SCRATCH_BYTES", 20000)
     uncached, waves = schedule.schedule.__wrapped__, []
     stages = private_module("_muon.stages")
-    monkeypatch.setattr(stages, "schedule", lambda own: waves.extend(uncached(own)) or waves)
+    monkeypatch.setattr(stages, "schedule", lambda *own: waves.extend(uncached(*own)) or waves)
     parted.step()
     assert len(waves) > 3 and any(len(wave.batches) > 1 for wave in waves)
     assert relative_error(exact_weights(parted), exact_weights(whole)) < 1e-3
     assert_same_bits(*(references.moments(own, "momentum_buffer") for own in (parted, whole)))
 
 
+@pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
+@pytest.mark.parametrize("shape", [(9, 16, 24), (2, 150, 3, 5)], ids=str)
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_experts_that_fill_more_than_a_wave(device, dtype, options, shape, is_strided, monkeypatch):
+    schedule, stages = private_module("_muon.schedule"), private_module("_muon.stages")
+    params = make_params(device, dtype, [shape])
+    if is_strided:
+        params[0].data = params[0].data.mT.contiguous().mT
+    whole, parted = (
+        optim.Muon([{"params": own, "matrices": "batched"}], 0.5, ema_decay=0.5, **options)
+        for own in (params, twins(params))
+    )
+    uncached, counts = schedule.schedule.__wrapped__, []
+    for _ in range(3):
+        set_grads(params, params_of(parted))
+        whole.step()
+        with monkeypatch.context() as patch:
+            patch.setattr(schedule, "DIRECTION_BYTES", 2000)
+            patch.setattr(
+                stages, "schedule", lambda *own: counts.append(len(w := uncached(*own))) or w
+            )
+            parted.step()
+    assert all((count == 1) == is_strided for count in counts)
+    (ours,), (theirs,) = parted.state.values(), whole.state.values()
+    assert ours["step"] == 3
+    noise = 0.05 if "stochastic" in options.values() or "state_dtype" in options else 2e-3
+    assert relative_error(exact_weights(parted), exact_weights(whole)) < noise
+    assert relative_error([ours["ema"]], [theirs["ema"]]) < noise
+    assert (
+        relative_error(*(references.moments(o, "momentum_buffer") for o in (parted, whole))) < noise
+    )
+
+
 LLAMA_1B = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), *[(8192, 2048)] * 2, (2048, 8192)]
 
 
-@pytest.mark.parametrize("shapes", [LLAMA_1B * 16, [(768, 2048)] * 768], ids=["llama", "experts"])
+@pytest.mark.parametrize(
+    "shapes",
+    [LLAMA_1B * 16, [(768, 2048)] * 768, [(768, 768, 2048)]],
+    ids=["llama", "moe", "moe in one"],
+)
 def test_the_plan_for_a_large_model_needs_less_than_a_gibibyte(shapes):
     schedule = private_module("_muon.schedule")
     recipe = private_module("_muon.recipe").recipe_of(optim.Muon([torch.ones(1, 1)]).defaults, 0)
+    recipe = recipe._replace(matrices="batched")
     team = schedule.Team(torch.device("cuda", 0))
     waves = schedule.schedule(
         tuple(schedule.Member(*own, recipe, team) for own in enumerate(shapes))
     )
-    assert sorted(p for wave in waves for p in wave.positions) == list(range(len(shapes)))
+    assert sum(place.size for w in waves for place in w.places) == sum(map(math.prod, shapes))
     assert max(2 * w.elements for w in waves) + max(w.scratch_bytes for w in waves) < 2**30
 
 

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from . import _dtensor
-from ._backward import BackwardHandle, scaler_refusal
+from ._backward.handle import BackwardHandle
 from ._master_optimizer import MasterWeightOptimizer
 from ._optimizer import evaluate, never_compiled
 from ._options import plain
 from ._rules import AVERAGE
 from ._state import pinned, weights
 from ._state.layout import Layout
-from ._step.live import rehearse
 from ._torch_internals import local
 from ._types import Closure, Number
 
@@ -57,7 +56,7 @@ class DenseOptimizer(MasterWeightOptimizer):
         if self._record["backward"] is None:
             self._take_step(None, grad_norm)
         else:
-            never_compiled(DenseOptimizer._finish_backward)(self)
+            never_compiled(BackwardHandle.finish)(self._record["backward"], self)
         return loss
 
     def step_in_backward(
@@ -76,40 +75,6 @@ class DenseOptimizer(MasterWeightOptimizer):
         handle = BackwardHandle(self, model, plain(max_param_grad_norm))
         self._set_backward(handle)
         return handle
-
-    def _set_backward(self, handle: BackwardHandle | None) -> None:
-        self._record["backward"] = handle
-        # A scaler would otherwise fail on the missing gradients, without saying why.
-        self._follow_grad_scaler(always=handle is not None)
-
-    def _finish_backward(self) -> None:
-        if hasattr(self, "found_inf"):
-            raise scaler_refusal()
-        self._record["backward"].finish(self)
-
-    def _rehearse(self, makes_state: bool) -> list[Tensor]:
-        """Validates a step that has no gradients yet. Returns the parameters that got a state."""
-        self._refuse_while_blocked()
-        try:
-            rehearse(self._request(None, None))
-        except RuntimeError:  # it may only be that an option has changed
-            self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
-            rehearse(self._request(None, None))
-        made = self._make_state(lambda param: param.requires_grad) if makes_state else []
-        try:
-            if made:
-                rehearse(self._request(None, None))
-        except BaseException:
-            self._forget_state(made)
-            raise
-        return made
-
-    def _forget_state(self, params: list[Tensor]) -> None:
-        """A wrapper's entries stay."""
-        for param in params:
-            entry = self.state.pop(param, {})
-            if rest := {k: v for k, v in entry.items() if k not in self._rule.state_keys}:
-                self.state[param] = rest
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with a float32 copy of each average that `ema_decay` keeps.

@@ -218,6 +218,11 @@ class FusedOptimizer(TorchOptimizer):
         self.state.update(made)
         return list(made)
 
+    def _set_backward(self, handle: object) -> None:
+        self._record["backward"] = handle
+        # A scaler would otherwise fail on the missing gradients, without saying why.
+        self._follow_grad_scaler(always=handle is not None)
+
     def _refuse_while_blocked(self) -> None:
         if self._record["refusal"]:
             raise RuntimeError(self._record["refusal"])

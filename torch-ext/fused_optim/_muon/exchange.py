@@ -68,6 +68,11 @@ def _unpack(blocks: Sequence[Block], source: Tensor, target: Tensor) -> None:
         torch.split_with_sizes_copy(source[: sum(sizes)], sizes, out=places)
 
 
+def _all_gather(out: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
+    """In place. torch has renamed this function, and warns of the old name."""
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(out, own, group)
+
+
 class ShardHop:
     """Joins the shards of one axis at their owners. The joined blocks are in the other buffer."""
 
@@ -123,7 +128,7 @@ class ReplicaHop:
         shares = other[: self.elements].view(self.axis.size, -1)
         own = shares[self.axis.rank]
         _pack(self.owned, here, own)
-        dist.all_gather(list(shares), own, process_group_named(self.axis.group))
+        _all_gather(shares.flatten(), own, process_group_named(self.axis.group))
         for blocks, share in zip(self.for_each, shares):
             _unpack(blocks, share, here)
         return here, other

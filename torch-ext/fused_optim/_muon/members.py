@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import _dtensor
-from .._rules import RULES
 from .._torch_internals import local, process_group_named, spec_of
+from .._types import Group, Namer
 from .exchange import Axis
-from .recipe import Recipe, recipe_of
+from .recipe import Recipe, recipe_of, uses_muon
 from .schedule import Member, Team
-
-if TYPE_CHECKING:
-    from .._step.request import Request
 
 # A DTensor in values that an op can carry: its shape, its shard's shape and device, the mesh's
 # device type, and for each cut its split factor, its dimension and the name of its process group.
@@ -59,37 +55,40 @@ def _sharded_member(position: int, recipe: Recipe, sharding: Sharding) -> Member
     return Member(position, shape, recipe, team, tuple(dim for _, dim, _ in cuts))
 
 
-def _recipes(request: Request) -> Iterator[Recipe | None]:
+def _recipes(groups: Sequence[Group]) -> Iterator[Recipe | None]:
     """For each position. It is None in the groups that AdamW steps."""
-    rule = RULES[request.rule]
-    for number, group in enumerate(request.groups):
-        recipe = recipe_of(group, number) if rule.of(group) is rule else None
+    for number, group in enumerate(groups):
+        recipe = recipe_of(group, number) if uses_muon(group) else None
         yield from [recipe] * len(group["params"])
 
 
-def members_of(request: Request, stepped: Collection[int]) -> tuple[Member, ...]:
-    """`stepped` are the positions that have a gradient on this rank."""
-    recipes, shardings = list(_recipes(request)), request.shardings
-    own = (group["params"] for group in request.groups)
-    params = request.columns["param"] if request.columns else list(chain.from_iterable(own))
-    replicas = (_axis(request.replicas),) if request.replicas else ()
+def members_of(
+    groups: Sequence[Group],
+    params: Sequence[Any],
+    stepped: Collection[int],
+    shardings: Sequence[Sharding | None] | None,
+    replicas: str | None,
+    name: Namer,
+) -> tuple[Member, ...]:
+    """`stepped` are the positions that have a gradient on this rank. It refuses other shapes."""
+    axes = (_axis(replicas),) if replicas else ()
     members, teams = [], dict[torch.device, Team]()
-    for position, (param, recipe) in enumerate(zip(params, recipes)):
+    for position, (param, recipe) in enumerate(zip(params, _recipes(groups))):
         sharding = shardings[position] if shardings else None
         if recipe is None or not (sharding or position in stepped):
             continue
         shape = sharding[0] if sharding else param.shape
         if len(shape) != 2 or recipe.split:
-            recipe.check_shape(shape, partial(request.name_tensor, "param", position))
+            recipe.check_shape(shape, partial(name, "param", position))
         if position in stepped and param.is_complex():
-            name = request.name_tensor("param", position)
-            raise ValueError(f"{name}: expected a real matrix, got {param.dtype}")
-        if not sharding:
+            raise ValueError(
+                f"{name('param', position)}: expected a real matrix, got {param.dtype}"
+            )
+        if sharding:
+            member = _sharded_member(position, recipe, sharding)
+            members += [member] if member.cut_dims or position in stepped else []
+        else:
             device = param.device
-            team = teams.get(device) or teams.setdefault(device, Team(device, replicas))
+            team = teams.get(device) or teams.setdefault(device, Team(device, axes))
             members.append(Member(position, tuple(shape), recipe, team))
-        elif (
-            member := _sharded_member(position, recipe, sharding)
-        ).cut_dims or position in stepped:
-            members.append(member)
     return tuple(members)

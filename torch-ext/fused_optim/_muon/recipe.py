@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._options import plain
-from .._rules import RECIPE_KEYS
+from .._rules import RECIPE_KEYS, RULES
 
 Triple = tuple[float, float, float]
 Shape = tuple[int, ...]
@@ -76,6 +76,10 @@ def _in_python(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_in_python(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def uses_muon(group: Mapping[str, Any]) -> bool:
+    return RULES["muon"].of(group) is RULES["muon"]
 
 
 def recipe_of(group: Mapping[str, Any], number: int) -> Recipe:

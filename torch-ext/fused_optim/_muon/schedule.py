@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
+from .._rules import BLOCK_SIZE
 from .exchange import Axis, Block, ReplicaHop, ShardHop, shard_shape
 from .iteration import Iteration, working_dtype
 from .recipe import Recipe, Shape
 
-# Together they stay below 1 GiB, unless a single parameter needs more.
+# Together they stay below 1 GiB, unless a single matrix needs more.
 DIRECTION_BYTES, SCRATCH_BYTES = 256 << 20, 704 << 20
 _ALIGNMENT = 8
 
@@ -43,6 +44,7 @@ class Member(NamedTuple):
     recipe: Recipe
     team: Team
     cut_dims: tuple[int, ...] = ()  # for each axis, unless the team are replicas
+    first: int = 0  # the element of the parameter at which it begins
 
 
 class Lot(NamedTuple):
@@ -54,8 +56,8 @@ class Lot(NamedTuple):
     parts: tuple[Iteration, ...]  # of each matrix
 
     @property
-    def operations(self) -> int:
-        return self.shape[0] * sum(part.operations for part in self.parts)
+    def matrix_operations(self) -> int:
+        return sum(part.operations for part in self.parts)
 
     def shape_after(self, cuts: int, team: Team) -> Shape:
         """What this rank has of it, after the first `cuts` cuts."""
@@ -70,10 +72,18 @@ class Lot(NamedTuple):
             offset += part.height * part.width
 
 
+class Place(NamedTuple):
+    """Some elements of this rank's parameter, and where their directions lie."""
+
+    position: int
+    offset: int
+    first: int
+    size: int
+
+
 class Wave(NamedTuple):
     team: Team
-    positions: tuple[int, ...]
-    offsets: tuple[int, ...]
+    places: list[Place]
     elements: int  # that each buffer needs
     hops: list[ShardHop] | list[ReplicaHop]
     batches: list[tuple[Iteration, tuple[int, ...]]]
@@ -101,7 +111,7 @@ def _lots_of(member: Member) -> list[Lot]:
 def _owners(lots: Sequence[Lot], team_size: int) -> list[int]:
     """The dearest lot first, each to the rank that has least to do."""
     loads, owners = [0] * team_size, [0] * len(lots)
-    costs = [lot.operations for lot in lots]
+    costs = [lot.shape[0] * lot.matrix_operations for lot in lots]
     for index in sorted(range(len(lots)), key=lambda index: -costs[index]):
         owners[index] = loads.index(min(loads))
         loads[owners[index]] += costs[index]
@@ -143,34 +153,60 @@ def _batches(
 
 
 def _wave(team: Team, members: list[tuple[Member, list[Lot]]]) -> Wave:
-    cuts, lots, blocks, offsets = len(team.axes), list[Lot](), list[Block](), [0]
-    for _, own in members:
+    cuts, lots, blocks, places = len(team.axes), list[Lot](), list[Block](), list[Place]()
+    used = 0
+    for member, own in members:
         shapes = [lot.shape_after(cuts, team) for lot in own]
-        *starts, end = accumulate(map(math.prod, shapes), initial=offsets[-1])
+        *starts, end = accumulate(map(math.prod, shapes), initial=used)
         lots += own
         blocks += map(Block, starts, shapes)
-        offsets.append(-(-end // _ALIGNMENT) * _ALIGNMENT)
+        places.append(Place(member.position, used, member.first, end - used))
+        used = -(-end // _ALIGNMENT) * _ALIGNMENT
     hops, lots, blocks = _route(team, lots, blocks)
     dtype = working_dtype(team.wire_device or team.device)
     batches = list(_batches(lots, blocks, dtype))
     return Wave(
         team,
-        tuple(member.position for member, _ in members),
-        tuple(offsets[:-1]),
-        max([offsets[-1], *(hop.elements for hop in hops)]),
+        places,
+        max([used, *(hop.elements for hop in hops)]),
         hops,
         batches,
         max((iteration.scratch_bytes(len(own), dtype) for iteration, own in batches), default=0),
     )
 
 
+def _slices_of(member: Member) -> list[Member]:
+    """Experts that fill more than a wave go through several, in whole 8-bit blocks.
+
+    The first slice advances the step counter. It has more than half a wave, so the second, which
+    reads that counter, is never in the same launch.
+    """
+    leading = member.recipe.batch_dims(member.shape)
+    count, matrix = math.prod(member.shape[:leading]), member.shape[leading:]
+    size = math.prod(matrix)
+    if member.team.axes or count * size <= _wave_elements():
+        return [member]
+    unit = BLOCK_SIZE // math.gcd(size, BLOCK_SIZE)
+    share = max(1, _wave_elements() // size // unit) * unit
+    return [
+        member._replace(shape=(min(share, count - first), *matrix), first=first * size)
+        if leading
+        else member
+        for first in range(0, count, share)
+    ]
+
+
+def _wave_elements() -> int:
+    return DIRECTION_BYTES // torch.bfloat16.itemsize
+
+
 def _waves_of(team: Team, members: list[Member]) -> Iterator[Wave]:
     """A wave ends where each rank has had as many lots, or the others would wait for some."""
-    limit = DIRECTION_BYTES // torch.bfloat16.itemsize // (2 if team.axes else 1)
+    limit = _wave_elements() // (2 if team.axes else 1)
     limit *= team.size if members[0].cut_dims else 1
     dearest_first = sorted(
         ((member, _lots_of(member)) for member in members),
-        key=lambda pair: (-pair[1][0].operations if pair[1] else 0, pair[0].shape),
+        key=lambda pair: (-pair[1][0].matrix_operations if pair[1] else 0, pair[0].shape[-2:]),
     )
     taken, lots, elements = list[tuple[Member, list[Lot]]](), 0, 0
     for member, own in dearest_first:
@@ -187,8 +223,10 @@ def _waves_of(team: Team, members: list[Member]) -> Iterator[Wave]:
 
 # Stepping in backward has a schedule for each bucket.
 @functools.lru_cache(maxsize=256)
-def schedule(members: tuple[Member, ...]) -> list[Wave]:
+def schedule(members: tuple[Member, ...], copied: Collection[int] = ()) -> list[Wave]:
+    """The parameters at the positions `copied` are not sliced."""
     teams: dict[Team, list[Member]] = {}
     for member in members:
-        teams.setdefault(member.team, []).append(member)
+        slices = [member] if member.position in copied else _slices_of(member)
+        teams.setdefault(member.team, []).extend(slices)
     return [wave for team, own in teams.items() for wave in _waves_of(team, own)]

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .members import members_of
-from .schedule import Wave, schedule
-
-if TYPE_CHECKING:
-    from .._step.request import Request
+from .schedule import Member, Place, Wave, schedule
 
 
 class Stage(NamedTuple):
@@ -20,8 +16,7 @@ class Stage(NamedTuple):
 
     is_second_pass: bool
     directions: Tensor
-    positions: Sequence[int]
-    offsets: Sequence[int]
+    places: list[Place]
 
 
 class _Memory:
@@ -61,21 +56,21 @@ def _run(
         directions = memories[wave.team.device].directions[: wave.elements]
         working = memories[_working_device(wave)]
         # Other ranks may have a gradient for a shard of a matrix where this one has none.
-        if not stepped.issuperset(wave.positions):
+        if wave.hops and not stepped.issuperset(place.position for place in wave.places):
             directions.zero_()
-        yield Stage(False, directions, wave.positions, wave.offsets)
+        yield Stage(False, directions, wave.places)
         if wave.team.wire_device:
             working.directions[: wave.elements].copy_(directions)
         _orthogonalise(wave, working)
         if wave.team.wire_device:
             directions.copy_(working.directions[: wave.elements])
-        yield Stage(True, directions, wave.positions, wave.offsets)
+        yield Stage(True, directions, wave.places)
 
 
-def stages_of(request: Request, positions: Collection[int]) -> Iterator[Stage]:
-    """Checks and allocates at once. The work is done as the result is iterated."""
-    stepped = set(positions)
-    members = members_of(request, stepped)
-    waves = [] if request.rehearses else schedule(members)
+def stages_of(
+    members: tuple[Member, ...], stepped: set[int], copied: tuple[int, ...]
+) -> Iterator[Stage]:
+    """Allocates at once. The work is done as the result is iterated."""
+    waves = schedule(members, copied)
     devices = {device for wave in waves for device in (wave.team.device, _working_device(wave))}
     return _run(waves, {device: _Memory(device, waves) for device in devices}, stepped)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _native
-from .._muon.members import Sharding
+from .._muon.members import Sharding, members_of
 from .._muon.stages import Stage, stages_of
 from .._rules import RULES
 from .._types import Group, Masks, Number
@@ -58,8 +58,13 @@ class Request:
         with signals_held_back():
             return bool(_native.step(self))
 
-    def stages(self, positions: Sequence[int]) -> Iterator[Stage]:
-        return stages_of(self, positions)
+    def stages(self, positions: Sequence[int], copied: tuple[int, ...]) -> Iterator[Stage]:
+        live = [] if self.columns else [p for group in self.groups for p in group["params"]]
+        params, stepped = self.columns["param"] if self.columns else live, set(positions)
+        members = members_of(
+            self.groups, params, stepped, self.shardings, self.replicas, self.name_tensor
+        )
+        return stages_of(() if self.rehearses else members, stepped, copied)
 
     def mask_of_each(self) -> list[Any]:
         """For each parameter of the groups."""

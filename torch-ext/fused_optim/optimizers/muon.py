@@ -10,7 +10,7 @@ import torch
 
 from .._dense_optimizer import DenseOptimizer
 from .._muon.model_groups import groups_of
-from .._muon.recipe import recipe_of
+from .._muon.recipe import recipe_of, uses_muon
 from .._state.saving import mark_packed_buffers
 from .._step.live import LiveRequest, parameter_name
 from .._types import Group, Masks, Number, Params
@@ -107,9 +107,7 @@ class Muon(DenseOptimizer):
 
     def _check_members(self, group: Group, number: int) -> None:
         recipe, named = recipe_of(group, number), [{"name": number, **group}]
-        for index, param in enumerate(
-            group["params"] if self._rule.of(group) is self._rule else ()
-        ):
+        for index, param in enumerate(group["params"] if uses_muon(group) else ()):
             recipe.check_shape(param.shape, partial(parameter_name, named, index))
 
     def _request(self, mask: Masks, grad_norm: Number | None) -> LiveRequest:

@@ -6,34 +6,30 @@ import gc
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._options import plain
-from ._rules import is_on
-from ._step.signals import signals_held_back
-from ._torch_internals import (
-    at_end_of_backward,
-    backward_id,
-    backward_roots,
-    has_scaled,
-    is_managed_by_fsdp1,
-    local,
-    spec_of,
+from .._optimizer import FusedOptimizer
+from .._step.signals import signals_held_back
+from .._torch_internals import at_end_of_backward, backward_id, local
+from .refusals import (
+    check_model,
+    is_a_scaler_at_work,
+    options_of,
+    refusal,
+    refuse_late_options,
+    refuse_norms,
+    scaler_refusal,
 )
-from ._types import Group
-
-if TYPE_CHECKING:
-    from ._dense_optimizer import DenseOptimizer
+from .rehearsal import forget_state, rehearse_step
 
 # A launch for each tensor would take several times as long, and more would only hold gradients.
 BUCKET_ELEMENTS = 1 << 26
@@ -42,51 +38,12 @@ BUCKET_ELEMENTS = 1 << 26
 _HANDLES = WeakIdKeyDictionary()
 
 
-def _refusal(what: str, why: str) -> RuntimeError:
-    return RuntimeError(f"step_in_backward is not built for {what}: {why}")
-
-
-def scaler_refusal() -> RuntimeError:
-    return _refusal("GradScaler", "an overflow is not known in time; use bfloat16")
-
-
-def _refuse_norms(groups: Sequence[Group]) -> None:
-    for key in ("max_grad_norm", "skip_nonfinite"):
-        if any(is_on(group.get(key)) for group in groups):
-            why = "the global norm is not known in time; max_param_grad_norm clips each tensor"
-            raise _refusal(key, why)
-
-
-def _is_a_scaler_at_work() -> bool:
-    """A scaler shows itself to an optimizer only after backward, when the weights would be spoilt.
-    The signs before that are a loss that ends in a product, and a scaler that has been used."""
-    if not any(loss.grad_fn and loss.grad_fn.name() == "MulBackward0" for loss in backward_roots()):
-        return False
-    gc.collect()
-    kinds = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
-    return any(type(own) in kinds and has_scaled(own) for own in gc.get_referrers(*kinds))
-
-
-def _refuse_replicas(model: nn.Module, params: Sequence[Tensor]) -> None:
-    if any(map(is_managed_by_fsdp1, params)):
-        raise _refusal("FSDP1", "use FSDP2")
-    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    is_ddp = any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
-    # Whatever averages plain gradients across ranks would do so after they had been stepped.
-    if is_ddp or (has_ranks and any(spec_of(param) is None for param in params)):
-        what = "DDP (DistributedDataParallel), or other plain parameters on several ranks"
-        raise _refusal(what, "their replicas would drift apart; use FSDP2")
-
-
-def _options_of(groups: Sequence[Group], keys: Sequence[str]) -> list[dict[str, Any]]:
-    """A tensor's value is not read, because that might wait for a GPU."""
-
-    def comparable(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return [comparable(item) for item in value]
-        return Tensor if isinstance(value, Tensor) else value
-
-    return [{key: comparable(plain(group.get(key))) for key in keys} for group in groups]
+def _refuse_second_handle(params: list[Tensor]) -> None:
+    if any(param in _HANDLES for param in params):
+        gc.collect()  # an optimizer that was dropped may linger in a cycle with its scheduler
+    earlier = (_HANDLES[param]() for param in params if param in _HANDLES)
+    if any(handle is not None and handle._hooks for handle in earlier):
+        raise refusal("a parameter that already has it", "remove() the first handle")
 
 
 @dataclass
@@ -106,11 +63,13 @@ class _Round:
 class BackwardHandle:
     """What `step_in_backward` returns."""
 
-    def __init__(self, optimizer: DenseOptimizer, model: nn.Module, limit: float | None) -> None:
+    def __init__(self, optimizer: FusedOptimizer, model: nn.Module, limit: float | None) -> None:
         if limit is not None and (isinstance(limit, (bool, str)) or not 0 < limit <= math.inf):
             raise ValueError(f"max_param_grad_norm: expected a number > 0 or None, got {limit!r}")
         params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        self._check(optimizer, model, params)
+        refuse_norms(optimizer.param_groups)
+        check_model(model, params)
+        _refuse_second_handle(params)
         # Hooks that kept their optimizer alive would go on stepping beside its successor.
         self._optimizer, self._limit = weakref.ref(optimizer), limit
         self._round: _Round | None = None
@@ -126,22 +85,6 @@ class BackwardHandle:
                 self._hooks.append(module.register_forward_pre_hook(hook))
         _HANDLES.update({param: weakref.ref(self) for param in params})
         weakref.finalize(optimizer, self._unhook)
-
-    @staticmethod
-    def _check(optimizer: DenseOptimizer, model: nn.Module, params: list[Tensor]) -> None:
-        _refuse_norms(optimizer.param_groups)
-        _refuse_replicas(model, params)
-        members = set(params)
-        if members.isdisjoint(model.parameters()):
-            raise ValueError("model: expected one with this optimizer's parameters, got another")
-        for name, module in model.named_modules():
-            is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-            if is_table and module.sparse and module.weight in members:
-                raise _refusal(f"the sparse gradients of {name!r}", "SelectiveAdam steps those")
-        gc.collect()  # an optimizer that was dropped may linger in a cycle with its scheduler
-        earlier = (_HANDLES[param]() for param in params if param in _HANDLES)
-        if any(handle is not None and handle._hooks for handle in earlier):
-            raise _refusal("a parameter that already has it", "remove() the first handle")
 
     def remove(self) -> None:
         """Goes back to stepping in `step()` alone. A step that backward has begun is finished."""
@@ -165,17 +108,17 @@ class BackwardHandle:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _begin(self, optimizer: DenseOptimizer) -> _Round:
+    def _begin(self, optimizer: FusedOptimizer) -> _Round:
         """Validates all that can be, before the first weight is written."""
         groups = optimizer.param_groups
         params = list(chain.from_iterable(group["params"] for group in groups))
-        _refuse_norms(groups)
-        if self._is_first and _is_a_scaler_at_work():
+        refuse_norms(groups)
+        if self._is_first and is_a_scaler_at_work():
             raise scaler_refusal()
-        unproven = optimizer._rehearse(makes_state=self._is_first)
+        unproven = rehearse_step(optimizer, makes_state=self._is_first)
         self._is_first = False
         positions = {id(param): position for position, param in enumerate(params)}
-        return _Round(positions, _options_of(groups, optimizer._rule.group_keys), unproven)
+        return _Round(positions, options_of(groups, optimizer._rule.group_keys), unproven)
 
     def _refuse_if_taken(self, param_id: int, what: str) -> None:
         now, optimizer = self._round, self._optimizer()
@@ -226,7 +169,7 @@ class BackwardHandle:
             ):
                 current.wait_stream(now.stream)
 
-    def _step(self, optimizer: DenseOptimizer, params: list[Tensor], positions: set[int]) -> None:
+    def _step(self, optimizer: FusedOptimizer, params: list[Tensor], positions: set[int]) -> None:
         for param in params:
             if self._limit and param.grad is not None:
                 nn.utils.clip_grad_norm_(param, self._limit)
@@ -238,10 +181,12 @@ class BackwardHandle:
         """After a load, what a failed backward had stepped no longer counts."""
         self._round = None
 
-    def finish(self, optimizer: DenseOptimizer) -> None:
+    def finish(self, optimizer: FusedOptimizer) -> None:
         """Steps the rest: those whose gradient came only inside `accumulate`, or by hand."""
+        if hasattr(optimizer, "found_inf"):
+            raise scaler_refusal()
         groups, now = optimizer.param_groups, self._round
-        _refuse_norms(groups)
+        refuse_norms(groups)
         if now:
             self._flush(now)
         params = list(chain.from_iterable(group["params"] for group in groups))
@@ -254,17 +199,8 @@ class BackwardHandle:
         self._step(optimizer, list(rest.values()), set(rest))
         self._round = None
         if now:
-            optimizer._forget_state(unused)
-            _refuse_late_options(now.options, _options_of(groups, optimizer._rule.group_keys))
-
-
-def _refuse_late_options(used: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
-    for number, (before, after) in enumerate(zip(used, found)):
-        for key in (key for key in before if before[key] != after[key]):
-            raise RuntimeError(
-                f"step_in_backward: {key} of group {number} changed between backward and step(), "
-                f"and backward has stepped with {before[key]}; set it before backward"
-            )
+            forget_state(optimizer, unused)
+            refuse_late_options(now.options, options_of(groups, optimizer._rule.group_keys))
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Stepping parameters during backward."""
