@@ -87,3 +87,9 @@ def test_the_fsdp_example_resumes_on_fewer_ranks(tmp_path):
         re.search(r"step 20: loss (\S+),", second),
     )
     assert float(after[1]) < float(before[1])
+
+
+def test_the_card_lists_what_the_readme_does():
+    readme = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", (ROOT / "README.md").read_text())
+    table = re.search(r"\| What is in it.*?\n\n", (ROOT / "CARD.md").read_text(), re.DOTALL)[0]
+    assert table in readme

@@ -75,3 +75,20 @@ sys.exit(pytest.main(sys.argv[1:]))
     names = ["contract/test_live_state", "contract/test_tensors", "rules/test_function_refusals"]
     marks = f"not (slow or large) and {'cuda' if device == 'cuda' else 'not cuda'}"
     run_python("-c", script, "-m", marks, *(f"tests/{name}.py" for name in names))
+
+
+def public_callables():
+    for module in (optim, optim.compat):
+        for member in filter(callable, (getattr(module, name) for name in module.__all__)):
+            methods = inspect.getmembers(member, inspect.isfunction) * inspect.isclass(member)
+            yield member
+            yield from (
+                f for name, f in methods if name[0] != "_" and optim.__name__ in f.__module__
+            )
+
+
+@pytest.mark.parametrize("member", dict.fromkeys(public_callables()), ids=lambda f: f.__qualname__)
+def test_help_describes_every_argument(member):
+    described = re.findall(r"(?m)^\s+([\w, *]+): ", member.__doc__)
+    names = set(re.findall(r"\w+", " ".join(described)))
+    assert set(inspect.signature(member).parameters) - {"self"} <= names

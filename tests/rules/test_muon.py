@@ -1,5 +1,6 @@
 """Muon against its formula in float64, and against torch's."""
 
+import copy
 import math
 import os
 import signal
@@ -7,6 +8,7 @@ import signal
 import pytest
 import references
 import torch
+from pages import script_of
 from support import (
     BF16,
     FORMATS,
@@ -26,6 +28,8 @@ from support import (
     train,
     twins,
 )
+
+from benchmarks.peers import timm_module
 
 MATRICES = [(24, 24), (16, 80), (80, 16), (16, 80), (33, 5), (1, 9), (9, 1), (40, 50)]
 # A direction passes through bfloat16 twice.
@@ -372,6 +376,46 @@ def test_torch_fails_on_8_bit_momentum_before_a_weight_changes(device):
     with pytest.raises(RuntimeError, match="size"):
         train(target)
     assert_same_bits(params_of(target), params_of(source))
+
+
+@pytest.fixture(scope="module")
+def page():
+    names = {}
+    exec(script_of("docs/muon.md"), names)
+    return names
+
+
+def test_timms_run_goes_on_by_the_manual(device, page):
+    params = make_params(device, shapes=[(48, 32), (32, 96), (7,)])
+    theirs = timm_module("muon").Muon(params)
+    train(theirs)
+    own, start = twins(params), [param.detach().clone() for param in params]
+    groups = [{"params": own[:2]}, {"params": own[2:], "use_muon": False}]
+    options = {"adjust_lr_fn": "match_rms_adamw", "ns_coefficients": page["TIMM"]}
+    ours = optim.Muon(groups, lr=0.02, weight_decay=0, nesterov=False, **options)
+    page["take_over"](ours, dict(zip(own, copy.deepcopy([theirs.state[p] for p in params]))))
+    train(ours, theirs, steps=2)
+    for new, expected, old in zip(own, params, start):
+        assert relative_error([new - old], [expected - old]) < 0.05
+
+
+def test_a_buffer_that_sums_its_gradients_is_taken_over(device, page):
+    params = make_params(device, shapes=[(16, 40)])
+    whole, summed = optim.Muon(params, momentum=0.9), 0
+    for _ in range(4):
+        train(whole, steps=1)
+        summed = 0.9 * summed + params[0].grad
+    (twin,) = twins(params)
+    resumed = optim.Muon([twin], momentum=0.9)
+    page["take_over"](resumed, {twin: {"momentum_buffer": summed}}, summed=True)
+    train(whole, resumed, steps=1)
+    assert_close(resumed.state[twin]["momentum_buffer"], whole.state[params[0]]["momentum_buffer"])
+
+
+@pytest.mark.parametrize("options", [{"betas": (0.8, 0.9)}, {"eps": 1e-10}], ids=str)
+def test_adamws_options_under_their_usual_keys_are_refused(options):
+    with pytest.raises(ValueError, match=f"adamw_{next(iter(options))}"):
+        optim.Muon([{"params": [torch.ones(3)], "use_muon": False, **options}])
 
 
 def test_autocast_changes_no_bit(device):

@@ -44,10 +44,15 @@ def adan_multi_tensor(
     no_prox: bool,
     clip_global_grad_norm: Number,
 ) -> None:
-    """Adan with given corrections on `[p, g, exp_avg, exp_avg_sq, exp_avg_diff, pre_g]`.
+    """Adan with given corrections on lists of tensors, as sail-sg's kernel takes them.
 
-    Gradients are multiplied by `clip_global_grad_norm` and written back. The first two arguments
-    are ignored.
+    Args:
+        chunk_size, noop_flag: ignored.
+        tensor_lists: the lists of p, g, exp_avg, exp_avg_sq, exp_avg_diff and pre_g.
+        beta1, beta2, beta3, lr, no_prox: as in `adan`.
+        bias_correction1, bias_correction2, bias_correction3_sqrt: 1 - beta^step, the last's root.
+        decay, epsilon: `adan`'s weight_decay and eps.
+        clip_global_grad_norm: multiplies the gradients, which are written back.
     """
     if len(tensor_lists) != 6:
         raise ValueError(f"tensor_lists: expected 6 lists, got {len(tensor_lists)}")
@@ -96,7 +101,15 @@ def adan_single_tensor(
     no_prox: bool,
     grad_scale: Number,
 ) -> None:
-    """`adan_multi_tensor` on one tensor. `p_copy` is empty, or receives the new `p`."""
+    """`adan_multi_tensor` on one tensor.
+
+    Args:
+        p, g, exp_avg, exp_avg_sq, exp_avg_diff, pre_g: the weights, their gradient and states.
+        p_copy: an empty tensor, or one that receives the new `p`.
+        beta1, beta2, beta3, lr, decay, eps, no_prox: as there.
+        bias_correction1, bias_correction2, bias_correction3_sqrt: as there.
+        grad_scale: multiplies the gradient, which is written back.
+    """
     tensors = [p, g, exp_avg, exp_avg_sq, exp_avg_diff, pre_g]
     expect_tensors("tensors", [*tensors, p_copy])
     copies = p_copy.numel() > 0 and not (p_copy.dtype == p.dtype and p_copy.is_set_to(p))
@@ -123,7 +136,13 @@ def adam(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step_t: Tensor,
     beta1: float, beta2: float, lr: Number, eps: float,
 ) -> None:  # fmt: skip
-    """Adam without decay on one tensor. It increments `step_t`."""
+    """Adam without decay on one tensor.
+
+    Args:
+        param, grad, exp_avg, exp_avg_sq: the weights, their gradient and their moments.
+        step_t: a 0-d float32 tensor, which is incremented before use.
+        beta1, beta2, lr, eps: as in `fused_adamw`.
+    """
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": 0.0}
     step_adam_lists([[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]], options)
 
@@ -132,7 +151,13 @@ def fused_adam(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step_t: Tensor,
     beta1: float, beta2: float, lr: Number, eps: float,
 ) -> None:  # fmt: skip
-    """`adam`, but elements whose gradient is exactly 0 stay as they are."""
+    """`adam`, but elements whose gradient is exactly 0 stay as they are.
+
+    Args:
+        param, grad, exp_avg, exp_avg_sq: the weights, their gradient and their moments.
+        step_t: a 0-d float32 tensor, which is incremented before use.
+        beta1, beta2, lr, eps: as in `fused_adamw`.
+    """
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": 0.0}
     lists = [[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]]
     step_adam_lists(lists, {**options, "skip_zero_grads": True})
@@ -159,7 +184,15 @@ def single_tensor_adam(
     capturable: bool,
     differentiable: bool,
 ) -> None:
-    """`fused_adam` over lists, in one launch."""
+    """`fused_adam` over lists, in one launch.
+
+    Args:
+        params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps: as in `fused_adamw`.
+        grad_scale, found_inf, amsgrad, beta1, beta2, lr, eps, maximize: as in `fused_adamw`.
+        weight_decay: added to the gradient as an L2 penalty.
+        has_complex, capturable: ignored.
+        differentiable: must be False.
+    """
     if differentiable:
         raise ValueError("differentiable=True is not supported: the kernels record no graph")
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
@@ -172,16 +205,23 @@ def single_tensor_adam(
 
 
 def step_adamw(optimizer_state: MutableMapping[Tensor, Any], group: Mapping[str, Any]) -> None:
-    """`step_adamw_params` on `group["params"]`."""
+    """`step_adamw_params` on `group["params"]`.
+
+    Args:
+        optimizer_state, group: as there.
+    """
     step_adamw_params(optimizer_state, group["params"], group)
 
 
 def step_adamw_params(
     optimizer_state: MutableMapping[Tensor, Any], params: Iterable[Tensor], group: Mapping[str, Any]
 ) -> None:
-    """AdamW with the group's `lr`, `adamw_betas`, `adamw_eps` and `weight_decay`.
+    """One AdamW step on those of `params` that have a gradient.
 
-    It keeps `step`, `moment1` and `moment2` in `optimizer_state[param]`.
+    Args:
+        optimizer_state: gets `step`, `moment1` and `moment2` for each parameter.
+        params: the parameters.
+        group: has `lr`, `adamw_betas`, `adamw_eps` and `weight_decay`.
     """
     stepped = [param for param in params if param.grad is not None]
     grads: list[Any] = [param.grad for param in stepped]
@@ -212,7 +252,12 @@ def _missing_state(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Tensor]
 
 
 class SparseGaussianAdam(SelectiveAdam):
-    """`SelectiveAdam` with betas (0.9, 0.999), no bias correction, and its precision options."""
+    """`SelectiveAdam` with betas (0.9, 0.999), no bias correction, and its precision options.
+
+    Args:
+        params, lr, eps: as in `SelectiveAdam`.
+        second_moment, rounding, master_weights, state_dtype, seed: as in `SelectiveAdam`.
+    """
 
     def __init__(
         self,
@@ -232,7 +277,12 @@ class SparseGaussianAdam(SelectiveAdam):
         )  # fmt: skip
 
     def step(self, visibility: Tensor, N: int) -> None:  # type: ignore[override]
-        """Steps the visible ones of the `N` Gaussians."""
+        """Steps the visible ones of the Gaussians.
+
+        Args:
+            visibility: nonzero for the visible ones.
+            N: how many there are in all.
+        """
         expect_tensors("visibility", [visibility])
         if visibility.numel() != N:
             raise ValueError(f"visibility: expected {N} elements, got {visibility.numel()}")

@@ -33,9 +33,15 @@ def fused_adamw(
 ) -> None:
     """One AdamW step on all tensors, in place.
 
-    `state_steps` are 0-d float32 tensors, incremented before use. `max_exp_avg_sqs` is empty unless
-    `amsgrad`. Gradients are divided by `grad_scale` and written back; a nonzero `found_inf` skips
-    the step.
+    Args:
+        params, grads: the weights and their gradients.
+        exp_avgs, exp_avg_sqs: the moments, each like its parameter. They start at zero.
+        max_exp_avg_sqs: the same with `amsgrad`, and otherwise empty.
+        state_steps: 0-d float32 tensors, which are incremented before use.
+        beta1, beta2: the decay of the gradient's average, and of its square's.
+        amsgrad, lr, weight_decay, eps, maximize: as in `AdamW`.
+        grad_scale: divides the gradients, which are written back.
+        found_inf: skips the step if it is not zero.
     """
     refuse_negative("lr", lr)
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}

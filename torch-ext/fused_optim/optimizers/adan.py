@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._dense_optimizer import DenseOptimizer
 from .._rules import RULES, STEP
+from .._state import pinned
 from .._step.functional import refuse_negative, step_lists
 from .._torch_internals import local
 from .._types import Entry, Group, Number, Params
@@ -40,7 +41,15 @@ def adan(
 ) -> None:
     """One Adan step on all tensors, in place. All states start at zero.
 
-    `state_steps`, `grad_scale` and `found_inf` are as in `fused_adamw`.
+    Args:
+        params, grads: the weights and their gradients.
+        exp_avgs, exp_avg_sqs, exp_avg_diffs, neg_pre_grads: the states, each like its parameter.
+        state_steps: 0-d float32 tensors, which are incremented before use.
+        beta1, beta2, beta3: the decay of the gradient's average, of its change's, and of the
+            second moment.
+        lr, weight_decay, eps, no_prox, maximize: as in `Adan`.
+        grad_scale: divides the gradients, which are written back.
+        found_inf: skips the step if it is not zero.
     """
     refuse_negative("lr", lr)
     lists = params, grads, exp_avgs, exp_avg_sqs, exp_avg_diffs, neg_pre_grads
@@ -95,6 +104,7 @@ class Adan(DenseOptimizer):
     @torch.no_grad()
     def restart_opt(self) -> None:
         """Resets the step counters and the moments. Master weights keep their precision."""
+        pinned.wait_for_steps()
         keys = [STEP, *(key for s in self._rule.states for key in (s.key, s.codes, s.scales))]
         for entry in self.state.values():
             for key in entry.keys() & keys:

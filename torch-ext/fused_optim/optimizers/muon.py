@@ -94,6 +94,20 @@ class Muon(DenseOptimizer):
         """
         return groups_of(model, adamw)
 
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters. Its options are checked first, and default to the class's.
+
+        Args:
+            param_group: a dict with "params", any of the constructor's options, and `use_muon`,
+                `matrices` and `split`.
+        """
+        # Other classes read AdamW's options from these keys, and this one would ignore them.
+        if isinstance(param_group, dict) and not uses_muon(param_group):
+            for key in ("betas", "eps"):
+                if key in param_group and param_group[key] != self.defaults.get(key):
+                    raise ValueError(f"{key}: expected adamw_{key} in a group with use_muon=False")
+        super().add_param_group(param_group)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_replicas": self._replicas}
 

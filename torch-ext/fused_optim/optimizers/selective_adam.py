@@ -32,8 +32,14 @@ def selective_adam(
 ) -> None:
     """One Adam step, in place, on the rows where `mask` is nonzero. Hidden rows keep every bit.
 
-    It takes one tensor each, or lists that share the mask, and then `lr` may be a list too.
-    `mask=None` selects the rows with a nonzero gradient. `step` counts from 1 and is only read.
+    Args:
+        param, grad, exp_avg, exp_avg_sq: a tensor each, or lists whose tensors share the mask.
+        mask: an element for each row, or None for the rows with a nonzero gradient.
+        step: counts from 1, and is only read.
+        lr: the learning rate, or with lists one for each parameter.
+        beta1, beta2: the decay of the gradient's average, and of its square's.
+        eps, weight_decay: as in `SelectiveAdam`.
+        bias_correction: False leaves it out, as gsplat does.
     """
     if not isinstance(bias_correction, bool):
         raise TypeError(f"bias_correction: expected True or False, got {bias_correction!r}")
@@ -184,6 +190,11 @@ class SelectiveAdam(MasterWeightOptimizer):
         return list(masks)
 
     def zero_grad(self, set_to_none: bool = False) -> None:
+        """Clears the gradients. Unlike torch's, it keeps their tensors by default.
+
+        Args:
+            set_to_none: free them instead of filling them with zeros.
+        """
         super().zero_grad(set_to_none)
 
     def _required_keys(self) -> list[str]:
