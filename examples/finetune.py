@@ -23,23 +23,21 @@ def make_trainer(
         language_reference()[:100_000].decode(errors="ignore"), verbose=False
     )["input_ids"]
     rows = torch.tensor(tokens[: len(tokens) // 32 * 32]).view(-1, 32)
-    # The Trainer passes no learning rate of its own. Clipping moves into the optimizer's pass.
-    optimizer = (optim.AdamW, {"lr": 5e-5, "max_grad_norm": 1.0})
+    args = TrainingArguments(
+        str(output),
+        max_steps=steps,
+        save_steps=max(steps // 2, 1),
+        logging_steps=1,
+        per_device_train_batch_size=2,
+        learning_rate=5e-5,
+        weight_decay=0.1,
+        report_to="none",
+    )
     return Trainer(
         AutoModelForCausalLM.from_pretrained(model),
-        TrainingArguments(
-            str(output),
-            max_steps=steps,
-            save_steps=max(steps // 2, 1),
-            logging_steps=1,
-            per_device_train_batch_size=2,
-            learning_rate=5e-5,
-            weight_decay=0.1,
-            max_grad_norm=0 if ours else 1.0,
-            report_to="none",
-        ),
+        args,
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-        optimizer_cls_and_kwargs=optimizer if ours else None,
+        optimizer_cls_and_kwargs=optim.for_trainer(args) if ours else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 from . import compat
 from ._step.norm import grad_norm
+from ._trainer import for_trainer
 from .optimizers.adam import Adam, AdamW, fused_adamw
 from .optimizers.adan import Adan, adan
 from .optimizers.lion import Lion
@@ -19,6 +20,7 @@ __all__ = [
     "SelectiveAdam",
     "adan",
     "compat",
+    "for_trainer",
     "fused_adamw",
     "grad_norm",
     "selective_adam",

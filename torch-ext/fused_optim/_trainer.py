@@ -1,0 +1,161 @@
+"""Hands an optimizer to transformers' Trainer, with the hyperparameters of its arguments."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from ._optimizer import FusedOptimizer
+from ._rules import is_on
+from .optimizers.adam import Adam, AdamW
+from .optimizers.adan import Adan
+from .optimizers.lion import Lion
+from .optimizers.muon import Muon
+from .optimizers.selective_adam import SelectiveAdam
+from .optimizers.sgd import SGD
+
+# For an option of ours, the fields of TrainingArguments that make it up.
+Fields = dict[str, tuple[str, ...]]
+
+_BETAS, _EPS = ("adam_beta1", "adam_beta2"), ("adam_epsilon",)
+_DEFAULT_BETAS = (0.9, 0.999)  # of TrainingArguments
+_SHARED_FIELDS: Fields = {"lr": ("learning_rate",), "weight_decay": ("weight_decay",)}
+_OWN_FIELDS: dict[type[FusedOptimizer], Fields] = {
+    Adam: {"betas": _BETAS, "eps": _EPS},
+    SelectiveAdam: {"betas": _BETAS, "eps": _EPS},
+    Muon: {"adamw_betas": _BETAS, "adamw_eps": _EPS},
+    Adan: {"eps": _EPS},  # its three betas do not mean what Adam's two do
+    Lion: {"betas": _BETAS},
+    SGD: {},
+}
+
+
+def for_trainer(
+    args: Any, cls: type[FusedOptimizer] = AdamW, **options: Any
+) -> tuple[Any, Mapping[str, Any]]:
+    """The value for `optimizer_cls_and_kwargs` of transformers' `Trainer` or TRL's `SFTTrainer`.
+
+    The learning rate, decay, betas and eps come from `args`, as far as `cls` has them, and are read
+    when the Trainer builds the optimizer. Muon takes those betas and eps for its AdamW groups. Adan
+    keeps its own three betas. The Trainer clips by `args.max_grad_norm`, as it always does.
+
+    Args:
+        args: the `TrainingArguments` that the Trainer gets. They are not changed.
+        cls: one of this package's classes. Muon gets `Muon.groups` of the Trainer's model.
+        **options: the other arguments of `cls`, and for Muon also `adamw` of `Muon.groups`. One
+            that `args` sets is refused, and so is `max_grad_norm` unless that of `args` is 0.
+    """
+    keywords = _Keywords(args, cls, options)
+    given = dict(keywords)
+    if issubclass(cls, Muon):
+        given.pop("adamw", None)
+    # The Trainer would find a bad option only after the model and the data have been prepared.
+    inspect.signature(cls).bind([], **given)
+    cls([{"params": []}], **given)
+    if issubclass(cls, Adan) and "betas" not in options and _read(args, _BETAS) != _DEFAULT_BETAS:
+        warnings.warn(
+            "Adan does not use adam_beta1 and adam_beta2; pass its three `betas` to for_trainer",
+            stacklevel=2,
+        )
+    return _MuonFactory(cls) if issubclass(cls, Muon) else cls, keywords
+
+
+class _Keywords(Mapping[str, Any]):
+    """Follows `args`, because `Trainer.hyperparameter_search` edits them for each trial."""
+
+    def __init__(self, args: Any, cls: type[FusedOptimizer], options: dict[str, Any]) -> None:
+        if not hasattr(args, "learning_rate"):
+            raise TypeError(f"args: expected TrainingArguments, got {type(args).__name__}")
+        self._args, self._cls, self._options = args, cls, options
+        self._fields = _fields_of(cls)
+        for key in sorted(options.keys() & self._fields):
+            instead = ", ".join(f"{field}=..." for field in self._fields[key])
+            raise ValueError(
+                f"{key}: the Trainer's arguments decide this; set TrainingArguments({instead})"
+            )
+        if "params" in options:
+            raise ValueError(
+                "params: the Trainer chooses them; for groups of your own, build the optimizer "
+                "and pass Trainer(optimizers=(optimizer, None))"
+            )
+
+    def _now(self) -> dict[str, Any]:
+        _refuse_what_deepspeed_breaks(self._args, self._cls, self._options)
+        if is_on(self._options.get("max_grad_norm")) and (self._args.max_grad_norm or 0) > 0:
+            raise ValueError(
+                f"max_grad_norm: the Trainer would clip to {self._args.max_grad_norm} first; "
+                "set the limit in TrainingArguments(max_grad_norm=...) alone, or set that to 0"
+            )
+        taken = {key: _read(self._args, fields) for key, fields in self._fields.items()}
+        return {**taken, **self._options}
+
+    def __getitem__(self, key: str) -> Any:
+        return self._now()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._now())
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+    def __repr__(self) -> str:
+        return repr(self._now())
+
+
+class _MuonFactory:
+    """Only to a factory does the Trainer show its model: it calls `factory()(model, **kwargs)`."""
+
+    def __init__(self, cls: type[Muon]) -> None:
+        self._cls = cls
+
+    def __call__(self, model: Any = None, *, adamw: Any = (), **options: Any) -> Any:
+        if model is None:
+            return self
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                "Muon needs the model, which this version of transformers does not pass; upgrade "
+                "it, or pass Trainer(optimizers=(Muon(Muon.groups(model), lr=...), None))"
+            )
+        groups = self._cls.groups(model, adamw=adamw)
+        if not any(group.get("use_muon", True) for group in groups):
+            raise ValueError(
+                "Muon found no trainable hidden matrix, so AdamW would step everything; "
+                "if FSDP1 has flattened the matrices, use FSDP2"
+            )
+        return self._cls(groups, **options)
+
+
+def _fields_of(cls: Any) -> Fields:
+    for base, own in _OWN_FIELDS.items():
+        if isinstance(cls, type) and issubclass(cls, base):
+            return {**_SHARED_FIELDS, **own}
+    raise TypeError(f"cls: expected one of this package's optimizer classes, got {cls!r}")
+
+
+def _read(args: Any, fields: tuple[str, ...]) -> Any:
+    # A YAML file may give an int, and Adam refuses betas that are not floats.
+    values = tuple(float(getattr(args, field)) for field in fields)
+    return values if len(values) > 1 else values[0]
+
+
+def _refuse_what_deepspeed_breaks(args: Any, cls: type, options: Mapping[str, Any]) -> None:
+    plugin = getattr(args, "deepspeed_plugin", None)
+    if plugin is None:
+        return
+    if "optimizer" in plugin.deepspeed_config:
+        raise ValueError(
+            f"the Trainer would build DeepSpeed's optimizer in place of {cls.__name__}; "
+            "remove 'optimizer' from the DeepSpeed config"
+        )
+    if issubclass(cls, (Muon, SelectiveAdam)):
+        raise ValueError(f"{cls.__name__} needs the parameters' shapes, which DeepSpeed flattens")
+    for key in ("max_grad_norm", "skip_nonfinite"):
+        if is_on(options.get(key)):
+            raise ValueError(
+                f"{key} would see one rank's part of the gradients under DeepSpeed; "
+                "to clip, set 'gradient_clipping' in its config"
+            )
