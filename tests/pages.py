@@ -6,14 +6,25 @@ import re
 from support import ROOT, optim
 
 
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def script_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+    return "\n".join(blocks_of(page))
 
 
 def recipe(page, name):
-    """A function that a page defines."""
-    definitions = ast.Import, ast.ImportFrom, ast.FunctionDef
-    body = [node for node in ast.parse(script_of(page)).body if isinstance(node, definitions)]
+    """A function that a page defines. What only the page's other code imports is not imported."""
+    nodes = ast.parse(script_of(page)).body
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    used = {n.id for own in functions for n in ast.walk(own) if isinstance(n, ast.Name)}
+    imports = [
+        node
+        for node in nodes
+        if isinstance(node, (ast.Import, ast.ImportFrom))
+        and any((alias.asname or alias.name).partition(".")[0] in used for alias in node.names)
+    ]
     names = {"optim": optim}
-    exec(compile(ast.Module(body, []), page, "exec"), names)
+    exec(compile(ast.Module(imports + functions, []), page, "exec"), names)
     return names[name]

@@ -54,16 +54,16 @@ def test_the_best_float32_weights_after_load_best_model_at_end(save_only_model, 
     arguments = transformers.TrainingArguments(
         str(tmp_path), max_steps=6, eval_strategy="steps", eval_steps=2, save_steps=2,
         load_best_model_at_end=True, metric_for_best_model="score", save_only_model=save_only_model,
-        report_to="none",
+        learning_rate=1e-3, report_to="none",
     )  # fmt: skip
     trainer = transformers.Trainer(
         model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[KeepMasterWeights],
         compute_metrics=lambda _: {"score": next(scores)},
         preprocess_logits_for_metrics=lambda logits, labels: labels,
-        optimizer_cls_and_kwargs=(optim.AdamW, {"lr": 1e-3, "master_weights": True}),
+        optimizer_cls_and_kwargs=optim.for_trainer(arguments, master_weights=True),
     )  # fmt: skip
     trainer.train()
-    best = recipe("docs/precision.md", "best_float32_weights")(trainer)
+    best = recipe("docs/trainers.md", "best_float32_weights")(trainer)
     if save_only_model:
         assert_same_bits(best, {key: value.float() for key, value in model.state_dict().items()})
     else:
