@@ -10,6 +10,13 @@ def _signature(value):
         return ""
     empty = inspect.Parameter.empty
     parameters = [p.replace(annotation=empty) for p in inspect.signature(value).parameters.values()]
+    # The repr of a class does not parse, and names the build.
+    parameters = [
+        p.replace(default=p.default.__name__)
+        if p.default is not empty and inspect.isclass(p.default)
+        else p
+        for p in parameters
+    ]
     return str(inspect.Signature(parameters))
 
 

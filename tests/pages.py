@@ -1,4 +1,4 @@
-"""The code in the docs. A page's `python` blocks are one script; fragments are marked `py`."""
+"""The code in the docs. A page's `python` blocks are one script; some are marked `gpu`."""
 
 import ast
 import re
@@ -6,12 +6,13 @@ import re
 from support import ROOT, optim
 
 
-def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks_of(page, with_gpu=False):
+    blocks = re.findall(r"```python( gpu)?\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [code for needs_gpu, code in blocks if with_gpu or not needs_gpu]
 
 
-def script_of(page):
-    return "\n".join(blocks_of(page))
+def script_of(page, with_gpu=False):
+    return "\n".join(blocks_of(page, with_gpu))
 
 
 def recipe(page, name):

@@ -15,7 +15,16 @@ import torch
 import torch.distributed as dist
 from recorded_bits import Values
 from routes import ROUTES
-from support import BF16, PRECISIONS, ROOT, exact_weights, optim, params_of
+from support import (
+    BF16,
+    PRECISIONS,
+    ROOT,
+    assert_close,
+    assert_same_bits,
+    exact_weights,
+    optim,
+    params_of,
+)
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 
@@ -35,6 +44,12 @@ SAMPLES = {
         **_FORMAT_1,
         "Lion_int8": ("Lion", BF16, {**PRECISIONS["master_int8"], "ema_decay": 0.9}),
         "SGD_int8": ("SGD", torch.float32, {**PRECISIONS["int8"], "momentum": 0.9}),
+        "Muon_int8": ("Muon", BF16, {**PRECISIONS["master_int8"], "offload": True}),
+        "row_squares": (
+            "SelectiveAdam",
+            BF16,
+            {"second_moment": "per_row", **PRECISIONS["master"]},
+        ),
     },
 }
 
@@ -49,7 +64,8 @@ def build(sample, device, mesh=None):
     name, dtype, options = sample
     weights = [Values(device)(shape, dtype) for shape in SHAPES]
     model = nn.ParameterList(distribute_tensor(w, mesh, [Shard(0)]) if mesh else w for w in weights)
-    return model, getattr(optim, name)(model.parameters(), lr=0.01, **options)
+    params = optim.Muon.groups(model) if name == "Muon" else model.parameters()
+    return model, getattr(optim, name)(params, lr=0.01, **options)
 
 
 def take_steps(optimizer, device):
@@ -61,6 +77,14 @@ def take_steps(optimizer, device):
         optimizer.step()
     weights = exact_weights(optimizer)
     return [w.full_tensor().cpu() if isinstance(w, DTensor) else w.cpu() for w in weights]
+
+
+def assert_went_on(weights, label, folder):
+    """Muon's products round otherwise on another machine."""
+    expected = torch.load(folder / "after.pt")
+    if label.startswith("Muon"):
+        return assert_close(weights, expected, 2e-4)
+    assert_same_bits(weights, expected)
 
 
 def unpack(version, folder):

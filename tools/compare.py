@@ -24,7 +24,9 @@ _Formats = list[tuple[torch.dtype, dict[str, Any]]]
 _SHAPE = (4096, 45)
 _ROUNDS, _STEPS = 31, 3
 
-_DENSE_OPTIMIZERS = ("AdamW", "Adan", "Lion", "SGD")
+_DENSE_OPTIMIZERS = ("AdamW", "Adan", "Lion", "Muon", "SGD")
+# Muon without its iteration is the passes alone.
+_OWN_OPTIONS: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Muon": {"ns_steps": 0}}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _RELEASE_1_ROW_FORMATS: _Formats = [
     *((dtype, {}) for dtype in _FLOATS),
@@ -68,8 +70,8 @@ def _cases(optim: ModuleType) -> Iterator[tuple[str, Step]]:
     for name in _DENSE_OPTIMIZERS:
         # An earlier release may lack it.
         for dtype, options in _DENSE_FORMATS if hasattr(optim, name) else ():
-            momentum = {"momentum": 0.9} if name == "SGD" else {}
-            optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **momentum, **options)
+            own = _OWN_OPTIONS.get(name, {})
+            optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **own, **options)
             yield title(name, dtype, options), optimizer.step
     is_release_1 = "second_moment" not in inspect.signature(optim.SelectiveAdam).parameters
     for dtype, options in _RELEASE_1_ROW_FORMATS if is_release_1 else _ROW_FORMATS:

@@ -236,6 +236,16 @@ def test_timms_lookahead_resumes(device, row):
     assert_same_bits(params_of(other), params_of(original))
 
 
+@pytest.mark.parametrize(
+    "key", ["state1", "__bnb_optimizer_quant_state__", "momentum_buffer::quantized"]
+)
+def test_sgd_does_not_drop_the_momentum_of_bitsandbytes_or_flashoptim(key):
+    checkpoint = torch.optim.SGD(make_params("cpu", shapes=[(3,)]), momentum=0.9).state_dict()
+    checkpoint["state"][0] = {"step": 5, key: torch.ones(3)}
+    with pytest.raises(ValueError, match=f"{key}.*another optimizer"):
+        optim.SGD(make_params("cpu", shapes=[(3,)]), momentum=0.9).load_state_dict(checkpoint)
+
+
 @each(CLASSES)
 def test_a_rate_that_a_scheduler_left_below_zero_loads(row):
     original = row(make_params("cpu", shapes=ROWS))

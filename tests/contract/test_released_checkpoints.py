@@ -29,9 +29,7 @@ def test_a_file_goes_on_bit_for_bit(device, samples, version, label, repeats_opt
         (name, dtype, options if repeats_options else {}), device
     )
     ROUTES["torch.save"].load(model, optimizer, folder)
-    assert_same_bits(
-        released_samples.take_steps(optimizer, device), torch.load(folder / "after.pt")
-    )
+    released_samples.assert_went_on(released_samples.take_steps(optimizer, device), label, folder)
 
 
 @pytest.mark.parametrize("case", FORMAT_1)

@@ -237,10 +237,8 @@ def folders_of_every_release_resume():
             (resume_through_one_file if needs_recipe else ROUTES["sharded"].load)(
                 model, optimizer, folder
             )
-            weights, expected = (
-                released_samples.take_steps(optimizer, DEVICE),
-                torch.load(folder / "after.pt"),
-            )
+            weights = released_samples.take_steps(optimizer, DEVICE)
+            expected = torch.load(folder / "after.pt")
             if mesh.size() == 2 or not ("int8" in label or label == "per_row"):
-                assert_same_bits(weights, expected)
+                released_samples.assert_went_on(weights, label, folder)
             assert relative_error(weights, expected) < (8e-3 if label == "per_row" else 1e-3), label

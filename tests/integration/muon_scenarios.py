@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from integration.ranks import DEVICE, from_all_ranks, line, on_ranks, square, whole
+from integration.ranks import DEVICE, FOLDER, from_all_ranks, line, on_ranks, square, whole
 from integration.step_scenarios import network
+from routes import ROUTES
 from support import (
     BF16,
     assert_close,
@@ -231,3 +232,29 @@ def muon_with_a_gradient_on_one_rank_alone():
     ours.step()
     alone.step()
     assert_moved_alike(params, twins, start)
+
+
+@on_ranks(1, 2)
+def muon_resumes_both_halves_on_every_route():
+    def build(**options):
+        model = fully_shard(network(BF16), mesh=line())
+        groups = optim.Muon.groups(model, adamw=["4"])
+        groups[0]["ns_coefficients"] = [(3.4445, -4.775, 2.0315), (3.0, -3.2, 1.2)]
+        return model, optim.Muon(groups, lr=0.01, master_weights=True, **options)
+
+    def take_step(model, optimizer, batch):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return whole([optimizer.master_weight(param) for param in model.parameters()])
+
+    for route in ("sharded", "flattened", "full", "broadcast"):
+        folder = FOLDER / f"muon-{route}-{DEVICE}-{dist.get_world_size()}"
+        folder.mkdir(exist_ok=True)
+        source, target = build(state_dtype="int8"), build(state_dtype="int8", offload=True)
+        take_step(*source, randn((16, 8), DEVICE, BF16))
+        ROUTES[route].save(*source, folder)
+        dist.barrier()
+        ROUTES[route].load(*target, folder)
+        batch = randn((16, 8), DEVICE, BF16)
+        assert_same_bits(take_step(*target, batch), take_step(*source, batch))

@@ -376,6 +376,8 @@ def fsdp1_refuses_what_it_cannot_save_or_measure():
             device_id=torch.empty(0, device=DEVICE).device,
             use_orig_params=use_orig_params,
         )
+        with pytest.raises(ValueError, match="FSDP1"):
+            optim.Muon.groups(model)
         model(randn((4, 8), DEVICE, BF16)).sum().backward()
         for option, value in refusals:
             with pytest.raises(ValueError, match=f"{option}.*FSDP1"):

@@ -8,13 +8,16 @@ from support import ROOT, run_python, torchrun
 
 PAGES = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if script_of(path)]
 FOR_RANKS = ROOT / "docs/distributed.md"
+FOR_CALLERS = ROOT / "docs/trainers.md"  # test_trainers.py runs it
 
 
-@pytest.mark.parametrize("page", sorted(set(PAGES) - {FOR_RANKS}), ids=lambda path: path.name)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", sorted(set(PAGES) - {FOR_RANKS, FOR_CALLERS}), ids=lambda path: path.name
+)
+def test_the_code_of_a_page_runs(device, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(compile(script_of(page), page.name, "exec"), names)
+    exec(compile(script_of(page, device == "cuda"), page.name, "exec"), names)
     assert names["optimizer"].state, "the page took no step"
 
 
@@ -27,6 +30,12 @@ import time; time.sleep(0.5)  # see the end of examples/fsdp.py
 """
     (tmp_path / "page.py").write_text(script_of(FOR_RANKS) + ending)
     torchrun(2, "page", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
+def test_no_page_has_python_that_is_not_run():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        kinds = set(re.findall(r"(?m)^```(.+)", page.read_text()))
+        assert kinds <= {"python", "python gpu", "sh", "text"}, page.name
 
 
 def test_links_between_pages_lead_somewhere():

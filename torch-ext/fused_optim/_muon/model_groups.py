@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._torch_internals import is_managed_by_fsdp1
 from .._types import Group
 
 _GROUPS: dict[str, Group] = {
@@ -63,6 +64,8 @@ def _group_name(name: str, param: Tensor, is_filter: bool, is_for_adamw: bool) -
 
 
 def groups_of(model: nn.Module, adamw: Iterable[Any]) -> list[Group]:
+    if any(map(is_managed_by_fsdp1, model.parameters())):
+        raise ValueError("model: FSDP1 flattens its matrices, so Muon would get none; use FSDP2")
     wanted = [adamw] if isinstance(adamw, (str, Tensor, nn.Module)) else adamw
     for_adamw = {*_tables_and_heads(model), *(p for one in wanted for p in _named_by(model, one))}
     filters = {p for m in model.modules() if isinstance(m, _FILTERS) for p in m.parameters()}

@@ -21,6 +21,7 @@ from .layout import Layout, is_16_bit
 # A wrapper's entries are carried along, but these show that the state is another optimizer's.
 _KNOWN_STATES = {
     *("mu_product", "exp_inf", "square_avg", "acc_delta", "row_var", "col_var"),
+    *("state1", "__bnb_optimizer_quant_state__", "momentum_buffer::quantized"),
     *(key for rule in RULES.values() for state in rule.states for key in (state.key, state.codes)),
 }
 
