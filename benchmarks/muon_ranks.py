@@ -20,7 +20,7 @@ def costs(
 ) -> tuple[list[int], int, int, int]:
     """The operations in each wave, the collectives, the bytes that arrive, and the memory."""
     recipe = recipe_of(optim.Muon([torch.ones(1, 1)]).defaults, 0)
-    team = schedule.Team(torch.device("cuda"), (exchange.Axis("", ranks, rank),))
+    team = schedule.Team(torch.device("cuda"), (exchange.Axis("", ranks, rank),), is_sharded)
     shapes, cut_dims = WORKLOADS[workload], (0,) if is_sharded else ()
     waves = schedule.schedule(
         tuple(schedule.Member(*own, recipe, team, cut_dims) for own in enumerate(shapes))

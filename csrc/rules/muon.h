@@ -19,7 +19,7 @@ struct AdamWBesideMuon : Rule {
       number("adamw_eps", kNonNegative),     number("weight_decay", kNonNegative),
       fixed("decoupled_weight_decay", true), fixed("skip_zero_grads", false)};
   static constexpr std::array kStates{Kernels::kStates[0], Kernels::kStates[1]};
-  static constexpr std::array kNotBuilt{"amsgrad", "caution", "skip_zero_grads"};
+  static constexpr std::array kNotBuilt{"amsgrad", "betas", "caution", "skip_zero_grads"};
 };
 
 constexpr std::array kMuonOptions{number("momentum", kNonNegative), on_off("nesterov"),

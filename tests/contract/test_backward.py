@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -146,6 +147,17 @@ def test_accumulation_with_a_scheduler(device, last_inside):
     assert_alike(runs)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_autograd_is_refused():
+    ((model, optimizer), _), _ = pair(ADAMW, "cpu", torch.float32)
+    loss, before = model.rare(torch.ones(16)).sum(), snapshot(optimizer)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward_of = torch.compile(lambda own: own.backward(), backend="eager")
+        with pytest.raises(RuntimeError, match="compiled autograd"):
+            backward_of(loss)
+    assert_same_bits(snapshot(optimizer), before)
+
+
 def test_a_closure_and_a_parameter_that_joins_later(device):
     model = Model()
     model.rare.requires_grad_(False)
@@ -189,6 +201,7 @@ def test_hooks_end_with_their_optimizer_and_are_not_copied():
     other, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match="already has it"):
         ADAMW(model.parameters()).step_in_backward(model)
+    assert optim.__name__.encode() not in pickle.dumps(model)
     del optimizer
     gc.collect()
     for own in (model, other):
@@ -205,6 +218,31 @@ def test_a_second_backward_is_refused_and_step_recovers(device):
     runs[0][1].zero_grad()
     for _, optimizer in runs:
         optimizer.step()
+        optimizer.zero_grad()
+    assert_go_on_alike(runs)
+
+
+def test_a_load_undoes_a_backward_that_failed(device):
+    runs, _ = pair(ADAMW, device)
+    for run in runs:
+        take_step(*run, 0)
+    model, optimizer = runs[0]
+    saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+    fault = model.blocks[0][3].bias.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(1).backward()
+    fault.remove()
+    assert any(param.grad is not None for param in model.parameters())
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    assert_go_on_alike(runs)
+
+
+def test_a_backward_that_only_passes_through_the_model(device):
+    runs, handle = pair(ADAMW, device)
+    for model, optimizer in runs:
+        with handle.accumulate():
+            model(7).backward()
         optimizer.zero_grad()
     assert_go_on_alike(runs)
 
@@ -277,11 +315,12 @@ def test_the_global_norm_is_refused_by_name(options):
         pair(ADAMW, "cpu", **options)
 
 
-def test_a_scaler_is_refused_before_a_weight_changes(device):
+@pytest.mark.parametrize("ending", [lambda x: x, lambda x: (x + x) / 2], ids=["scaled", "divided"])
+def test_a_scaler_is_refused_before_a_weight_changes(device, ending):
     ((model, optimizer), _), _ = pair(ADAMW, device, torch.float32)
     before, scaler = snapshot(optimizer), torch.amp.GradScaler(device)
     with pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.scale(model(0)).backward()
+        ending(scaler.scale(model(0))).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer)
     assert_same_bits(snapshot(optimizer), before)

@@ -134,7 +134,10 @@ def test_each_group_has_its_own_choice(device, driver):
 def test_a_shortage_says_how_much_was_needed_and_leaves_nothing(device, driver, monkeypatch):
     offloaded, plain = pair(ADAMW, device, torch.float32, [(4096,)] * 4)
     before = snapshot(offloaded)
-    for owner, name, value in ((driver, "limit", 100_000), (pinned, "host_bytes", lambda: 100_000)):
+    for owner, name, value in (
+        (driver, "limit", 100_000),
+        (pinned, "available_bytes", lambda: 100_000),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             with pytest.raises(RuntimeError, match=r"offload=True needs .*\(131072 bytes\)"):
@@ -176,6 +179,20 @@ def test_a_rollback_pins_nothing_more(device, driver):
     for optimizer in (offloaded, plain):
         optimizer.load_state_dict(copy.deepcopy(saved))
     assert driver.regions == regions
+    assert_go_on_alike(offloaded, plain)
+
+
+def test_a_load_that_runs_short_stops_the_steps_until_one_succeeds(device, driver):
+    offloaded, plain = pair(ADAMW, device, BF16)
+    train(offloaded, plain, steps=1)
+    plain.param_groups[0]["state_dtype"] = torch.float32
+    saved, driver.limit = through_a_file(plain.state_dict()), driver.bytes
+    with pytest.raises(RuntimeError, match="offload=True needs"):
+        offloaded.load_state_dict(saved)
+    with pytest.raises(RuntimeError, match="failed to load"):
+        offloaded.step()
+    driver.limit *= 10
+    offloaded.load_state_dict(saved)
     assert_go_on_alike(offloaded, plain)
 
 

@@ -11,6 +11,7 @@ from integration.step_scenarios import network
 from support import BF16, PRECISIONS, assert_close, assert_same_bits, optim, private_module, randn
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
@@ -70,3 +71,18 @@ def backward_under_ddp_is_refused():
     for given in (model, model.module)[: dist.get_world_size()]:
         with pytest.raises(RuntimeError, match="DDP"):
             optim.AdamW(model.parameters()).step_in_backward(given)
+
+
+@on_ranks(2)
+def backward_with_replicas_that_come_later_is_refused():
+    model = network()
+    optimizer = optim.AdamW(model.parameters())
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        optimizer.step_in_backward(model)
+    with pytest.raises(RuntimeError, match="drift"):
+        model(randn((4, 8), DEVICE)).sum().backward()
+
+    alone = init_device_mesh(DEVICE, (2, 1), mesh_dim_names=("copies", "shards"))["shards"]
+    model = fully_shard(network(), mesh=alone)
+    with pytest.raises(RuntimeError, match="drift"):
+        optim.AdamW(model.parameters()).step_in_backward(model)

@@ -258,3 +258,18 @@ def muon_resumes_both_halves_on_every_route():
         ROUTES[route].load(*target, folder)
         batch = randn((16, 8), DEVICE, BF16)
         assert_same_bits(take_step(*target, batch), take_step(*source, batch))
+
+
+@on_ranks(2, 4)
+def muon_with_shards_and_replicas_in_one_process_group():
+    mesh = line()
+    for plain, sharded in (((32, 32), (8, 8)), ((8, 8), (16, 48))):
+        twins = [randn(shape, DEVICE) for shape in (plain, sharded)]
+        start = [twin.clone() for twin in twins]
+        params = [twins[0].clone(), distribute_tensor(twins[1].clone(), mesh, [Shard(0)])]
+        for param, twin in zip(params, twins):
+            twin.grad = randn(twin.shape, DEVICE)
+            param.grad = placed_like(param, twin.grad)
+        optim.Muon(params, process_group=mesh.get_group()).step()
+        optim.Muon(twins).step()
+        assert_moved_alike(params, twins, start)

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import signal
+from functools import partial
 
 import pytest
 import references
@@ -418,6 +419,13 @@ def test_adamws_options_under_their_usual_keys_are_refused(options):
         optim.Muon([{"params": [torch.ones(3)], "use_muon": False, **options}])
 
 
+def test_betas_that_are_set_later_are_refused():
+    optimizer = optim.Muon([{"params": [torch.ones(3)], "use_muon": False}])
+    optimizer.param_groups[0]["betas"] = (0.8, 0.9)
+    with pytest.raises(ValueError, match="betas"):
+        train(optimizer)
+
+
 def test_autocast_changes_no_bit(device):
     grad = randn((16, 40), device)
     with torch.autocast(device, BF16):
@@ -489,6 +497,28 @@ def test_groups_of_a_model(pick):
         "experts": (["experts"], True, "batched", 0.1),
         "embeddings": (["pos_embed", "words", "head", "value"], False, None, 0.1),
         "vectors": (["cls", "expert_bias", "norm"], False, None, 0.0),
+    }
+
+
+def test_groups_keeps_what_is_no_hidden_matrix_from_muon():
+    def holding(**shapes):
+        return torch.nn.ParameterDict({key: torch.zeros(shape) for key, shape in shapes.items()})
+
+    linear = partial(torch.nn.Linear, 4, 4, bias=False)
+    modules = {
+        "ia3": holding(default=(4, 1)),
+        "lora_embedding_A": holding(default=(2, 9)),
+        "attention_biases": holding(default=(2, 9)),
+        "norm": torch.nn.LayerNorm([8, 4, 4]),
+        "score": linear(),
+        "last": linear(),
+        "inner": torch.nn.ModuleDict({"last": linear()}),
+    }
+    groups = optim.Muon.groups(torch.nn.ModuleDict(modules), adamw=["last"])
+    assert {g["name"]: [name.split(".")[0] for name, _ in g["params"]] for g in groups} == {
+        "matrices": ["inner"],
+        "embeddings": ["lora_embedding_A", "score", "last"],
+        "vectors": ["ia3", "attention_biases", "norm", "norm"],
     }
 
 

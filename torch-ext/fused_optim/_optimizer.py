@@ -182,6 +182,8 @@ class FusedOptimizer(TorchOptimizer):
         (group, index), entry = places[id(old)], self.state.get(old, {})
         pinned.wait_for_steps()
         layout = Layout(self._rule, {**group, "offload": False})
+        if Layout(self._rule, group).is_offloaded(old):
+            entry = layout.on_device(entry, old)
         before = row_states.as_it_was(old, entry, layout)
         rows = row_states.checked_rows(rows, before, new)
         if has_own_state(entry, self._rule):
@@ -323,6 +325,8 @@ class FusedOptimizer(TorchOptimizer):
 
         others = [other for other in _ALL_OPTIMIZERS if other is not self]
         own = loading.addresses(self.state.values())
+        # The old state goes as the new one comes, so running out of memory leaves neither.
+        self._record["refusal"] = _HALF_LOADED if self.state else self._record["refusal"]
         with explaining_shortage(self._rule, groups):
             state = loading.make_state(readings, self.state, others, self._record["was_captured"])
         taken = loading.addresses(state.values()) - own
@@ -384,6 +388,6 @@ class FusedOptimizer(TorchOptimizer):
 
 
 _HALF_LOADED = (
-    "a checkpoint that was refused had already been written into this optimizer's state; "
+    "a checkpoint that failed to load had already been written into this optimizer's state; "
     "build a new optimizer, or load another checkpoint"
 )

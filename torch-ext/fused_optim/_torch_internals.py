@@ -146,6 +146,12 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_in_compiled_autograd() -> bool:
+    """It also runs hooks uncompiled, where `is_compiling` is false."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(module and module.in_compiled_autograd_region)
+
+
 def backward_roots() -> list[Tensor]:
     """What the running calls of `backward` were given. A GPU's hooks run in another thread."""
     stacks = map(traceback.walk_stack, sys._current_frames().values())

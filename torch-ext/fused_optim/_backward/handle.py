@@ -19,7 +19,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._optimizer import FusedOptimizer
 from .._step.signals import signals_held_back
-from .._torch_internals import at_end_of_backward, backward_id, local
+from .._torch_internals import (
+    at_end_of_backward,
+    backward_id,
+    is_in_compiled_autograd,
+    local,
+    spec_of,
+)
 from .refusals import (
     check_model,
     is_a_scaler_at_work,
@@ -27,6 +33,7 @@ from .refusals import (
     refusal,
     refuse_late_options,
     refuse_norms,
+    refuse_replicas,
     scaler_refusal,
 )
 from .rehearsal import forget_state, rehearse_step
@@ -113,6 +120,7 @@ class BackwardHandle:
         groups = optimizer.param_groups
         params = list(chain.from_iterable(group["params"] for group in groups))
         refuse_norms(groups)
+        refuse_replicas(params)  # the ranks may have joined since
         if self._is_first and is_a_scaler_at_work():
             raise scaler_refusal()
         unproven = rehearse_step(optimizer, makes_state=self._is_first)
@@ -126,11 +134,14 @@ class BackwardHandle:
             name = optimizer._name_tensor("param", now.positions[param_id])
             raise RuntimeError(
                 f"step_in_backward: {name} {what} after it was stepped. Call step() after each "
-                "backward, or put all but the last inside `with handle.accumulate():`. Parameters "
-                "that checkpointed segments share need use_reentrant=False"
+                "backward that is meant to step it, and put every other one inside `with "
+                "handle.accumulate():`. Parameters that checkpointed segments share need "
+                "use_reentrant=False"
             )
 
     def _on_gradient(self, param: Tensor) -> None:
+        if is_in_compiled_autograd():
+            raise refusal("compiled autograd", "it reorders hooks; compile the model alone")
         optimizer = self._optimizer()
         with self._lock:
             self._refuse_if_taken(id(param), "got another gradient")
@@ -140,6 +151,9 @@ class BackwardHandle:
             if id(param) not in now.positions:  # it has been replaced
                 return
             shard = local(param)
+            # Some versions of FSDP2 call this while the gradient is still on its way to the CPU.
+            if shard.is_cpu and (spec := spec_of(param)) and spec.mesh.device_type == "cuda":
+                torch.cuda.current_stream().synchronize()
             stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
             if stream != now.stream:
                 self._flush(now)
@@ -178,7 +192,9 @@ class BackwardHandle:
             param.grad = None
 
     def abandon_round(self) -> None:
-        """After a load, what a failed backward had stepped no longer counts."""
+        """After a load, nothing of a failed backward counts, and its gradients are dropped."""
+        if self._round and (optimizer := self._optimizer()):
+            optimizer.zero_grad()
         self._round = None
 
     def finish(self, optimizer: FusedOptimizer) -> None:
@@ -218,4 +234,4 @@ class _OnForward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, or a pickled one, has a hook that does nothing."""
-        return _OnForward, (type(None), [])
+        return getattr, ({}, "get")  # returns the inputs, and unpickles without this package

@@ -21,7 +21,9 @@ def refusal(what: str, why: str) -> RuntimeError:
 
 
 def scaler_refusal() -> RuntimeError:
-    return refusal("GradScaler", "an overflow is not known in time; use bfloat16")
+    return refusal(
+        "GradScaler", "an overflow is not known in time; use bfloat16, and delete the scaler"
+    )
 
 
 def refuse_norms(groups: Sequence[Group]) -> None:
@@ -31,32 +33,50 @@ def refuse_norms(groups: Sequence[Group]) -> None:
             raise refusal(key, why)
 
 
+def _ends_in_a_product(loss: Tensor) -> bool:
+    """A script may still add or divide losses after it has scaled them."""
+    nodes = [loss.grad_fn]
+    for _ in range(4):
+        if any(node and node.name() == "MulBackward0" for node in nodes):
+            return True
+        nodes = [earlier for node in nodes if node for earlier, _ in node.next_functions]
+    return False
+
+
 def is_a_scaler_at_work() -> bool:
     """A scaler shows itself to an optimizer only after backward, when the weights would be spoilt.
     The signs before that are a loss that ends in a product, and a scaler that has been used."""
-    if not any(loss.grad_fn and loss.grad_fn.name() == "MulBackward0" for loss in backward_roots()):
+    if not any(map(_ends_in_a_product, backward_roots())):
         return False
     gc.collect()
-    kinds = (torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__())
-    return any(type(own) in kinds and has_scaled(own) for own in gc.get_referrers(*kinds))
+    scalers = (own for own in gc.get_objects() if issubclass(type(own), torch.amp.GradScaler))
+    return any(map(has_scaled, scalers))
 
 
-def _refuse_replicas(model: nn.Module, params: Sequence[Tensor]) -> None:
-    if any(map(is_managed_by_fsdp1, params)):
-        raise refusal("FSDP1", "use FSDP2")
-    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    is_ddp = any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
-    # Whatever averages plain gradients across ranks would do so after they had been stepped.
-    if is_ddp or (has_ranks and any(spec_of(param) is None for param in params)):
-        what = "DDP (DistributedDataParallel), or other plain parameters on several ranks"
-        raise refusal(what, "their replicas would drift apart; use FSDP2")
+def _ddp_refusal() -> RuntimeError:
+    what = "DDP (DistributedDataParallel), or other parameters that ranks keep alike by themselves"
+    return refusal(what, "their replicas would drift apart; use FSDP2 over all ranks")
+
+
+def refuse_replicas(params: Sequence[Tensor]) -> None:
+    """Whatever averages gradients across ranks would do so after they had been stepped."""
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    specs = [spec_of(param) for param in params if param.requires_grad] if ranks > 1 else []
+    if specs and (not all(specs) or not any(spec.mesh.size() == ranks for spec in specs)):
+        raise _ddp_refusal()
 
 
 def check_model(model: nn.Module, params: list[Tensor]) -> None:
-    _refuse_replicas(model, params)
+    if any(map(is_managed_by_fsdp1, params)):
+        raise refusal("FSDP1", "use FSDP2")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise _ddp_refusal()
+    refuse_replicas(params)
     members = set(params)
     if members.isdisjoint(model.parameters()):
-        raise ValueError("model: expected one with this optimizer's parameters, got another")
+        raise ValueError(
+            "model: expected one with trainable parameters of this optimizer, got none"
+        )
     for name, module in model.named_modules():
         is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
         if is_table and module.sparse and module.weight in members:

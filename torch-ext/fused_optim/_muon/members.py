@@ -50,7 +50,7 @@ def _sharded_member(position: int, recipe: Recipe, sharding: Sharding) -> Member
         own = own_shape if len(own_shape) == len(shape) else [0] * len(shape)
         return Member(position, tuple(own), recipe, Team(device))
     wire_device = None if device.type == mesh_device else torch.device(mesh_device)
-    team = Team(device, tuple(_axis(name) for *_, name in cuts), wire_device)
+    team = Team(device, tuple(_axis(name) for *_, name in cuts), True, wire_device)
     shape = (*own_shape[:leading], *shape[leading:])
     return Member(position, shape, recipe, team, tuple(dim for _, dim, _ in cuts))
 

@@ -22,7 +22,9 @@ _FILTERS = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 # Parts of the names of tables that are bare parameters, such as a vision transformer's pos_embed.
-_TABLE_WORDS = ("embed", "_token", "_table", "pos_emb")
+_TABLE_WORDS = ("embed", "_token", "_table", "pos_emb", "rel_pos", "A_log")
+# What transformers calls the head of a model that has no output embeddings.
+_HEAD_NAMES = ("classifier", "score")
 
 
 def _named_by(model: nn.Module, wanted: Any) -> list[nn.Parameter]:
@@ -31,8 +33,9 @@ def _named_by(model: nn.Module, wanted: Any) -> list[nn.Parameter]:
     elif isinstance(wanted, nn.Module):
         found = list(wanted.parameters()) if wanted in model.modules() else []
     else:
-        named = model.named_parameters(remove_duplicate=False)
-        found = [param for name, param in named if f".{wanted}." in f".{name}."]
+        named = [(f".{name}.", p) for name, p in model.named_parameters(remove_duplicate=False)]
+        found = [param for name, param in named if name.startswith(f".{wanted}.")]
+        found = found or [param for name, param in named if f".{wanted}." in name]
     if not found:
         got = repr(wanted) if isinstance(wanted, str) else f"another {type(wanted).__name__}"
         raise ValueError(f"adamw: expected parameters of the model or their names, got {got}")
@@ -40,27 +43,33 @@ def _named_by(model: nn.Module, wanted: Any) -> list[nn.Parameter]:
 
 
 def _tables_and_heads(model: nn.Module) -> list[Tensor]:
-    found = list[Tensor]()
-    for module in model.modules():
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-            found += module.parameters()
-        # Every module is asked, because DDP and torch.compile wrap the one that knows.
-        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
-        found += head.parameters() if isinstance(head, nn.Module) else ()
-    return found
+    modules: list[Any] = []
+    # Every module is asked, because DDP and torch.compile wrap the one that knows.
+    for name, module in model.named_modules():
+        is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+        is_head = isinstance(module, nn.Linear) and name.rpartition(".")[2] in _HEAD_NAMES
+        modules += [module] * (is_table or is_head)
+        getters = (
+            getattr(module, own, None) for own in ("get_output_embeddings", "get_classifier")
+        )
+        modules += [getter() for getter in getters if getter]
+    return [p for module in modules if isinstance(module, nn.Module) for p in module.parameters()]
 
 
-def _group_name(name: str, param: Tensor, is_filter: bool, is_for_adamw: bool) -> str:
-    # A class token of shape [1, 1, n], or a gain of shape [n, 1, 1], is a vector too.
-    is_padded_vector = not is_filter and param.dim() > 2 and param.numel() in param.shape
-    if param.dim() < 2 or is_padded_vector:
+def _group_name(model: nn.Module, name: str, param: Tensor, is_for_adamw: bool) -> str:
+    path, _, own_name = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if isinstance(owner, (nn.ParameterDict, nn.ParameterList)):
+        own_name = path.rpartition(".")[2]
+    # A class token of shape [1, 1, n], or a gain of shape [n, 1], is a vector too.
+    is_padded = param.numel() in param.shape and not isinstance(owner, (nn.Linear, *_FILTERS))
+    if param.dim() < 2 or is_padded or "bias" in own_name or type(owner).__name__.endswith("Norm"):
         return "vectors"
-    own_name = name.rpartition(".")[2]
     if is_for_adamw or param.is_complex() or any(word in own_name for word in _TABLE_WORDS):
         return "embeddings"
     if param.dim() == 2:
-        return "vectors" if own_name.endswith("bias") else "matrices"
-    return "filters" if is_filter or param.dim() > 3 else "experts"
+        return "matrices"
+    return "filters" if isinstance(owner, _FILTERS) or param.dim() > 3 else "experts"
 
 
 def groups_of(model: nn.Module, adamw: Iterable[Any]) -> list[Group]:
@@ -68,11 +77,8 @@ def groups_of(model: nn.Module, adamw: Iterable[Any]) -> list[Group]:
         raise ValueError("model: FSDP1 flattens its matrices, so Muon would get none; use FSDP2")
     wanted = [adamw] if isinstance(adamw, (str, Tensor, nn.Module)) else adamw
     for_adamw = {*_tables_and_heads(model), *(p for one in wanted for p in _named_by(model, one))}
-    filters = {p for m in model.modules() if isinstance(m, _FILTERS) for p in m.parameters()}
     members: dict[str, list[tuple[str, Tensor]]] = {name: [] for name in _GROUPS}
     for name, param in model.named_parameters():
         if param.requires_grad:
-            members[_group_name(name, param, param in filters, param in for_adamw)].append(
-                (name, param)
-            )
+            members[_group_name(model, name, param, param in for_adamw)].append((name, param))
     return [{"name": name, "params": own, **_GROUPS[name]} for name, own in members.items() if own]

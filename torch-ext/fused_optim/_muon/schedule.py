@@ -30,6 +30,7 @@ class Team(NamedTuple):
     device: torch.device
     # Those that cut its matrices, the outermost cut first, or else the one axis of its replicas.
     axes: tuple[Axis, ...] = ()
+    has_shards: bool = False  # one process group may hold shards of some, and replicas of others
     # Where the collectives want their tensors, which is not `device` if FSDP2 offloads.
     wire_device: torch.device | None = None
 
@@ -125,7 +126,7 @@ def _route(
     if not team.axes or not lots:
         return list[ShardHop](), lots, blocks
     owners = _owners(lots, team.size)
-    if not lots[0].cut_dims:
+    if not team.has_shards:
         (axis,) = team.axes
         sharing = ReplicaHop(axis, blocks, owners)
         return [sharing], [lot for lot, o in zip(lots, owners) if o == axis.rank], sharing.owned
@@ -203,7 +204,7 @@ def _wave_elements() -> int:
 def _waves_of(team: Team, members: list[Member]) -> Iterator[Wave]:
     """A wave ends where each rank has had as many lots, or the others would wait for some."""
     limit = _wave_elements() // (2 if team.axes else 1)
-    limit *= team.size if members[0].cut_dims else 1
+    limit *= team.size if team.has_shards else 1
     dearest_first = sorted(
         ((member, _lots_of(member)) for member in members),
         key=lambda pair: (-pair[1][0].matrix_operations if pair[1] else 0, pair[0].shape[-2:]),

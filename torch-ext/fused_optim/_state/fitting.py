@@ -86,11 +86,13 @@ class Fitter:
     ) -> dict[Tensor, Entry]:
         """New entries for those that are due, and whose state is missing or does not fit."""
         fitted, unfit = {}, list(self._unfit(groups, state, is_due))
-        # The system would rather kill the process than refuse the memory.
-        if any(layout.offloads for *_, layout in unfit):
+        if new := [
+            (p, group) for _, p, group, layout in unfit if layout.offloads and not state.get(p)
+        ]:
             with explaining_shortage(self.rule, groups):
-                if pinned_bytes(self.rule, groups) > (total := pinned.host_bytes()):
-                    raise pinned.Shortage(f"the machine has {total / 2**30:.2f} GiB")
+                pinned.expect_available(
+                    pinned_bytes(self.rule, [{**g, "params": [p]} for p, g in new])
+                )
         for position, param, group, layout in unfit:
             if pinned.is_capturing():
                 raise RuntimeError(

@@ -84,6 +84,15 @@ class Layout:
             return entry
         return {**entry, **{k: pinned.copy_of(entry[k], gpu) for k in self.misplaced(entry, param)}}
 
+    def on_device(self, entry: Entry, param: Tensor) -> Entry:
+        """An offloaded entry beside its parameter, where collectives can reach it."""
+        moved = {
+            key: _dtensor.like(value, local(value).to(local(param).device), value.shape)
+            for key, value in entry.items()
+            if key in self.rule.offloaded_keys
+        }
+        return {**entry, **moved}
+
     def has_residual(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype == torch.bfloat16
 

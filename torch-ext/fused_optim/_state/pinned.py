@@ -9,6 +9,7 @@ from __future__ import annotations
 import mmap
 import os
 import sys
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import torch
@@ -66,14 +67,21 @@ def wait_for_steps() -> None:
         torch.cuda.synchronize(gpu)
 
 
-def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+def available_bytes() -> int:
+    """The system would rather kill the process than refuse a mapping, so this is asked first."""
+    return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+
+
+def expect_available(size: int) -> None:
+    if size > (available := available_bytes()):
+        raise Shortage(f"the machine has {available / 2**30:.2f} GiB available")
 
 
 def copy_of(value: Tensor, gpu: int) -> Tensor:
     """`value` has elements, and they fill a block of memory."""
     _unpin_dropped()
     shard, spec = local(value).detach(), spec_of(value)
+    expect_available(shard.nbytes)
     try:
         mapping = _Mapping(-1, shard.nbytes)
         flat = torch.frombuffer(mapping, dtype=shard.dtype)
