@@ -39,7 +39,7 @@ constexpr int index_of_option(const char* key) {
 
 template <class AnyRule>
 constexpr bool states_are_in_order() {
-  for (size_t k = 0; k < AnyRule::kStates.size(); ++k) {
+  for (size_t k = 0; k != AnyRule::kStates.size(); ++k) {
     const State& state = AnyRule::kStates[k];
     const bool counts_rows = state.kind == State::kRowSteps;
     if ((state.only_with || counts_rows) && k + 1 != AnyRule::kStates.size()) return false;

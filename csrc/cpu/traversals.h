@@ -1,5 +1,5 @@
 // The CPU's traversals. A source file defines FO_TARGET as its instruction set's function
-// attribute, includes this, and exports kKernels.
+// attribute, and FO_PREFETCHES_DENSE. It includes this, and exports kKernels.
 #pragma once
 
 #include "kernels.h"
@@ -16,7 +16,7 @@ FO_INLINE void step_elements(const Job& job, const PlanFor<K>& plan, int64_t fir
   // The usual case has a loop of its own: no test for skipping, and a length that is known.
   if (!plan.rule.skips(0)) {
     for (; end - first >= kBlockSize; first += kBlockSize) {
-      prefetch_span<K>(job, SpanStart::dense(first + kAhead), kBlockSize);
+      if (FO_PREFETCHES_DENSE) prefetch_span<K>(job, SpanStart::dense(first + kAhead), kBlockSize);
       if constexpr (kIsAll16Bit<K>) {
         if (job.narrow_grad && !plan.writes_grad) {
           update_pairs<K>(job, plan, first);
