@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ._optimizer import FusedOptimizer
+from ._checkpoint_optimizer import CheckpointOptimizer
 from ._rules import AVERAGE, RESIDUAL, STEP
 from ._state import master, pinned, weights
 from ._state.layout import Layout
 from ._torch_internals import local
 
 
-class MasterWeightOptimizer(FusedOptimizer):
+class MasterWeightOptimizer(CheckpointOptimizer):
     def master_weight(self, param: Tensor) -> Tensor:
         """A float32 copy of `param`, exact if it is bfloat16 with `master_weights=True`.
 

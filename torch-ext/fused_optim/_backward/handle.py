@@ -155,7 +155,7 @@ class BackwardHandle:
             if shard.is_cpu and (spec := spec_of(param)) and spec.mesh.device_type == "cuda":
                 torch.cuda.current_stream().synchronize()
             stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
-            if stream != now.stream:
+            if stream not in [now.stream]:  # a stream's != says False beside None
                 self._flush(now)
             now.taken.add(now.positions[id(param)])
             now.bucket.append(param)
