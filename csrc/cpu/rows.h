@@ -39,12 +39,11 @@ constexpr auto kOnes = [] {
   return ones;
 }();
 
-template <class K>
-FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t index) {
+// `IsPlain` promises dense arrays and rows that all have the same plan. Narrow rows take a third
+// longer without that promise.
+template <class K, bool IsPlain>
+FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const RowTile& tile) {
   using Real = typename K::Real;
-  const Job job = shared_job;
-  const auto tensor_plan = *static_cast<const PlanFor<K>*>(shared_plan);
-  const RowTile tile = RowTile::at(job, uint32_t(index));
   const RowSelection selection = RowSelection::of(job);
   const Real* lr_scales = job.array<Real>(kLrScale);
 
@@ -52,22 +51,20 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   uint16_t visible[kMaxTileRows];
   const int count = list_visible_rows(selection, tile, visible);
   const auto start_of = [&](int listed, int64_t column) {
-    const int64_t candidate = tile.first_candidate + visible[listed],
-                  row = selection.row(candidate);
+    const int64_t candidate = tile.first_candidate + visible[listed];
+    if constexpr (IsPlain) return SpanStart::dense(candidate * job.width + column);
+    const int64_t row = selection.row(candidate);
     return SpanStart{job.weight_strides.at(row, column), job.state_strides.at(row, column),
                      job.grad_strides.at(candidate, column), row * job.width + column};
   };
 
   const int rows_ahead = tile.columns < 16 ? 48 : 12;
-  const bool merges_rows = !K::kHasRowSquares && !job.arrays[kRowStep] && !lr_scales &&
-                           !selection.row_indices && !job.is_strided;
-  const bool has_dense_rows = job.weight_strides.column == 1 && job.state_strides.column == 1 &&
-                              job.grad_strides.column == 1;
+  const bool has_dense_rows =
+      IsPlain || (job.weight_strides.column == 1 && job.state_strides.column == 1 &&
+                  job.grad_strides.column == 1);
   for (int listed = 0, prefetched = 0, run; listed < count; listed += run) {
     run = 1;
-    while (merges_rows && listed + run < count && visible[listed + run] == visible[listed] + run) {
-      ++run;
-    }
+    while (IsPlain && listed + run < count && visible[listed + run] == visible[listed] + run) ++run;
     // The processor prefetches inside a long run by itself.
     prefetched = larger(prefetched, listed + run);
     for (; prefetched < smaller(listed + run + rows_ahead, count); ++prefetched) {
@@ -77,7 +74,7 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
     }
 
     const int64_t row = selection.row(tile.first_candidate + visible[listed]);
-    const auto plan = plan_for_row<K>(job, tensor_plan, row);
+    const auto plan = IsPlain ? tensor_plan : plan_for_row<K>(job, tensor_plan, row);
     const int64_t end = tile.first_column + run * tile.columns;
     const auto scales_at = [&](int64_t column) {
       return lr_scales ? lr_scales + column : kOnes<Real>.data();
@@ -85,15 +82,30 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
     // A few elements do not pay for setting up a vector loop.
     if (end - tile.first_column < 8 || !has_dense_rows) {
       for (int64_t column = tile.first_column; column < end; ++column) {
-        update_span<K, false>(job, plan, start_of(listed, column), 1, scales_at(column));
+        update_span<K, false, !IsPlain>(job, plan, start_of(listed, column), 1, scales_at(column));
       }
       continue;
     }
     for (int64_t column = tile.first_column; column < end; column += kBlockSize) {
       const LoopIndex length = smaller<int64_t>(kBlockSize, end - column);
-      update_span<K, false>(job, plan, start_of(listed, column), length, scales_at(column));
+      update_span<K, false, !IsPlain>(job, plan, start_of(listed, column), length,
+                                      scales_at(column));
     }
   }
+}
+
+template <class K>
+FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t index) {
+  const Job job = shared_job;
+  const auto plan = *static_cast<const PlanFor<K>*>(shared_plan);
+  const RowTile tile = RowTile::at(job, uint32_t(index));
+  if constexpr (!K::kHasRowSquares) {
+    if (!(job.arrays[kRowStep] || job.arrays[kLrScale] || job.arrays[kRowIndex] ||
+          job.is_strided)) {
+      return step_rows<K, true>(job, plan, tile);
+    }
+  }
+  step_rows<K, false>(job, plan, tile);
 }
 
 }  // namespace

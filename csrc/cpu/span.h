@@ -14,8 +14,9 @@ struct __attribute__((packed, may_alias)) Unaligned {
   FO_INLINE void operator=(T given) { value = given; }
 };
 
+template <bool CanScaleLr>
 struct InMemory {
-  static constexpr bool kCanScaleLr = true;
+  static constexpr bool kCanScaleLr = CanScaleLr;
   template <class T>
   using For = T;
   template <class T>
@@ -58,17 +59,16 @@ FO_INLINE void prefetch_span(const Job& job, SpanStart start, LoopIndex count) {
 }
 
 // The weights of a job from `start` on, without their gradients and moments.
-template <class K>
-FO_INLINE Span<K, InMemory> weights_from(const Job& job, SpanStart start) {
-  Span<K, InMemory> span{};
+template <class K, bool ScalesLr = false>
+FO_INLINE auto weights_from(const Job& job, SpanStart start) {
+  Span<K, InMemory<ScalesLr>> span{};
   span.weights = job.array<Unaligned<typename K::Weight::Bits>>(kWeight) + start.weight;
   if constexpr (K::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + start.state;
   return span;
 }
 
-// At most kBlockSize elements. With 8-bit states, they begin a block. A rule that goes by rows
-// needs `lr_scales`.
-template <class K, bool MaySkip>
+// At most kBlockSize elements. With 8-bit states, they begin a block.
+template <class K, bool MaySkip, bool ScalesLr = false>
 FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, SpanStart start, LoopIndex count,
                            const typename K::Real* lr_scales = nullptr) {
   const int64_t first = start.state, first_grad = start.grad;
@@ -84,7 +84,7 @@ FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, SpanStart sta
   }
 
   float scales[K::kSlots];
-  Span<K, InMemory> span = weights_from<K>(job, start);
+  auto span = weights_from<K, ScalesLr>(job, start);
   span.lr_scales = lr_scales;
   span.grads = grads;
   span.scales = scales;
