@@ -43,9 +43,13 @@ def _code_by_address(library: Path, binutils: str) -> dict[int, str]:
     return {int(function[1], 16): function[2] for function in functions if function}
 
 
-def _scalar_operations(code: str, registers: str) -> list[str]:
-    """Every kernel multiplies. One that takes roots does so for each element."""
-    needed = ["mul", *(["sqrt"] if re.search(r"sqrts[sd] ", code) else [])]
+def _scalar_operations(kernel: Kernel, code: str) -> list[str]:
+    """Every kernel multiplies. One that takes roots does so for each element, unless its rows have
+    one second moment each. Then it only divides for each."""
+    has_row_squares = re.match(r"rows_tile<Kernel<\w+, 1,", kernel.name)
+    needed, registers = ["mul"], _REGISTERS[kernel.file]
+    if re.search(r"sqrts[sd] ", code):
+        needed.append("div" if has_row_squares else "sqrt")
     return [name for name in needed if not re.search(rf"{name}p[sd] .*%{registers}", code)]
 
 
@@ -60,7 +64,7 @@ def scalar_kernels(library: Path, binutils: str = "") -> list[str]:
         if (file, kind) not in seen
     ]
     for address, kernel in kernels.items():
-        if operations := _scalar_operations(code[address], _REGISTERS[kernel.file]):
+        if operations := _scalar_operations(kernel, code[address]):
             problems.append(f"{kernel.file}: no vector {' or '.join(operations)} in {kernel.name}")
     return problems
 
