@@ -66,6 +66,8 @@ def fingerprint():
     digest = hashlib.sha256()
     for row in ALL:
         extra = {} if row.by_rows else {"max_grad_norm": 1.0, "ema_decay": 0.9}
+        if not row.is_elementwise:
+            extra["ns_steps"] = 0  # the products are torch's, and their bits follow its threads
         for dtype, options in row.formats:
             params = make_params("cpu", dtype, [(3,), (700, 101)])
             optimizer = row(params, weight_decay=0.1, **options, **extra)
