@@ -119,6 +119,8 @@ def relative_error(actual, exact):
 
 def snapshot(optimizer):
     """Copies of all weights and states."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # a kernel may still be stepping a state in host memory
     params = params_of(optimizer)
     states = [copy.deepcopy(optimizer.state.get(p, {})) for p in params]
     return [p.detach().clone() for p in params], states

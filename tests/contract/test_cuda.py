@@ -25,7 +25,7 @@ PLAIN_CASES = [(row, {"max_grad_norm": 1.0} if row.by_rows else DENSE_OPTIONS) f
 CASES = [
     *PLAIN_CASES,
     (BY_LABEL["AdamW"], {}),
-    *((BY_LABEL[name], {**DENSE_OPTIONS, "offload": True}) for name in ("AdamW", "Muon")),
+    *((BY_LABEL[name], {"max_grad_norm": 1.0, "offload": True}) for name in ("AdamW", "Muon")),
     *((BY_LABEL["AdamW"], {"max_grad_norm": 1.0, **options}) for options in PRECISIONS.values()),
 ]
 

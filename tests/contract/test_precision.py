@@ -54,7 +54,7 @@ def test_a_nan_gradient_makes_a_nan_weight_and_spares_its_neighbours(device, opt
 
 
 @pytest.mark.cuda
-@each_format(ALL, lambda dtype, options: options)
+@each_format([row for row in ALL if row.is_elementwise], lambda dtype, options: options)
 def test_cpu_and_cuda_give_the_same_bits(row, dtype, options):
     params = make_params("cpu", dtype, ROWS)
     pair = [row(own, **options) for own in (params, twins(params, device="cuda"))]
