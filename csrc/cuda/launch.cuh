@@ -1,4 +1,4 @@
-// Launching kernels, and the sizes that their arguments come in.
+// What all kernels share: launching, the sizes of their arguments, and a block's sum.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -34,6 +34,20 @@ __device__ __forceinline__ void prefetch_sector(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 constexpr int kSectorBytes = 64;
+
+// In a fixed order. Every thread gets the sum, and a kernel calls this once.
+template <int Threads>
+__device__ double sum_over_block(double value) {
+  __shared__ double warp_sums[Threads / kWarp];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value += __shfl_down_sync(kAllLanes, value, distance);
+  }
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  double sum = warp_sums[0];
+  for (int warp = 1; warp < Threads / kWarp; ++warp) sum += warp_sums[warp];
+  return sum;
+}
 
 // Unlike <<<>>> with cudaGetLastError, this cannot report an error that other code left behind.
 template <class... Args>

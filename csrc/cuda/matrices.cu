@@ -47,19 +47,6 @@ struct Part {
   }
 };
 
-// In a fixed order. Every thread gets the sum, and a kernel calls this once.
-__device__ double sum_over_block(double value) {
-  __shared__ double of_warps[kThreads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  double sum = 0;
-  for (const double of_warp : of_warps) sum += of_warp;
-  return sum;
-}
-
 __global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ SomeMatrices some) {
   const Part part(some);
   double sum = 0;
@@ -68,7 +55,7 @@ __global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ 
     FO_UNROLL
     for (int i = 0; i < kPack; ++i) sum += square_of_bfloat16(pack.at[i]);
   });
-  sum = sum_over_block(sum);
+  sum = sum_over_block<kThreads>(sum);
   if (threadIdx.x == 0) part.sums[blockIdx.x % some.all.parts()] = sum;
 }
 
@@ -79,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) rescale(const __grid_constant__ Some
   const Part part(some);
   const MatrixScaling& scaling = some.all.scaling;
   const bool has_a_sum = int(threadIdx.x) < some.all.parts();
-  const double norm = sqrt(sum_over_block(has_a_sum ? part.sums[threadIdx.x] : 0));
+  const double norm = sqrt(sum_over_block<kThreads>(has_a_sum ? part.sums[threadIdx.x] : 0));
   const float root = GoesIn ? scaling.root_going_in(norm) : scaling.root_coming_out(norm);
 
   uint16_t* slot = static_cast<uint16_t*>(some.all.batch) + part.matrix * some.all.size;

@@ -105,21 +105,6 @@ __device__ double sum_without_overflow(const Input& input, uint32_t tile) {
   return sum == INFINITY ? sum_tile_in_double<Storage>(input, tile) : sum;
 }
 
-// Only thread 0 gets the result.
-template <int Threads>
-__device__ double sum_over_block(double value) {
-  __shared__ double warp_sums[Threads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value += __shfl_down_sync(kAllLanes, value, distance);
-  }
-  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    for (int warp = 1; warp < Threads / kWarp; ++warp) value += warp_sums[warp];
-  }
-  return value;
-}
-
 template <size_t Bytes, class Input>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     sum_squares(const __grid_constant__ Inputs<Bytes, Input> inputs) {
