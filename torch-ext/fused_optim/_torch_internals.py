@@ -112,6 +112,8 @@ def spec_of(tensor: object) -> Any:
 
 
 def specs_of(tensors: Sequence[Any]) -> list[Any]:
+    if torch.compiler.is_compiling():  # torch 2.10 cannot trace the exception
+        return [spec_of(tensor) for tensor in tensors]
     try:
         return [tensor._spec for tensor in tensors]
     except AttributeError:
