@@ -215,8 +215,14 @@ class FusedOptimizer(TorchOptimizer):
         if self._record["refusal"]:
             raise RuntimeError(self._record["refusal"])
 
+    def _has_sparse_gradients(self) -> bool:
+        """torch.compile breaks its graph at those, and torch 2.10 then loses the recorded norm."""
+        groups = self.param_groups if self._rule.by_rows else []
+        grads = [param.grad for group in groups for param in group["params"]]
+        return any([grad is not None and grad.is_sparse for grad in grads])
+
     def _take_step(self, mask: Masks, grad_norm: Number | None) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not self._has_sparse_gradients():
             self._refuse_while_blocked()
             self._fit_states_while_compiling()
             self._record["is_in_use"] = True
