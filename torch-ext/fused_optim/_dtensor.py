@@ -186,13 +186,17 @@ def cuts_of(param: Tensor) -> list[Cut]:
     return [Cut(p.dim, shards, getattr(p, "split_factor", 1)) for p, shards in placements]
 
 
+def shard_span(length: int, shards: int, index: int) -> tuple[int, int]:
+    """Where a shard begins along its dimension, and how long it is."""
+    share = -(-length // shards)
+    start = min(index * share, length)
+    return start, min(share, length - start)
+
+
 def shard_at(tensor: Tensor, cuts: Sequence[Cut], coordinate: Sequence[int]) -> Tensor:
     """A view of the part of a whole tensor that the rank at `coordinate` holds."""
     for cut, index in sorted(zip(cuts, coordinate), key=lambda pair: pair[0].split_factor):
-        length = tensor.shape[cut.dim]
-        share = -(-length // cut.shards)
-        start = min(index * share, length)
-        tensor = tensor.narrow(cut.dim, start, min(share, length - start))
+        tensor = tensor.narrow(cut.dim, *shard_span(tensor.shape[cut.dim], cut.shards, index))
     return tensor
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._dtensor import shard_span
 from .._torch_internals import process_group_named
 from .recipe import Shape
 
@@ -45,8 +46,8 @@ class Block(NamedTuple):
 
 
 def shard_shape(shape: Shape, dim: int, shards: int, index: int) -> Shape:
-    share = -(-shape[dim] // shards)
-    return (*shape[:dim], max(0, min(share, shape[dim] - index * share)), *shape[dim + 1 :])
+    _, length = shard_span(shape[dim], shards, index)
+    return (*shape[:dim], length, *shape[dim + 1 :])
 
 
 def side_by_side(shapes: Sequence[Shape]) -> list[Block]:

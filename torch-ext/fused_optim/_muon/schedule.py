@@ -38,6 +38,10 @@ class Team(NamedTuple):
     def size(self) -> int:
         return math.prod(axis.size for axis in self.axes)
 
+    @property
+    def working_device(self) -> torch.device:
+        return self.wire_device or self.device
+
 
 class Member(NamedTuple):
     position: int
@@ -51,7 +55,6 @@ class Member(NamedTuple):
 class Lot(NamedTuple):
     """Whole matrices of one member: [count, rows, columns], or [1, *shape] if it is flattened."""
 
-    first: int  # among the member's matrices
     shape: Shape
     cut_dims: tuple[int, ...]
     parts: tuple[Iteration, ...]  # of each matrix
@@ -104,7 +107,7 @@ def _lots_of(member: Member) -> list[Lot]:
     share = -(-count // member.team.size)
     cut_dims = tuple(dim - leading + 1 for dim in member.cut_dims)
     return [
-        Lot(first, (min(share, count - first), *matrix), cut_dims, parts)
+        Lot((min(share, count - first), *matrix), cut_dims, parts)
         for first in range(0, count, share)
     ]
 
@@ -164,7 +167,7 @@ def _wave(team: Team, members: list[tuple[Member, list[Lot]]]) -> Wave:
         places.append(Place(member.position, used, member.first, end - used))
         used = -(-end // _ALIGNMENT) * _ALIGNMENT
     hops, lots, blocks = _route(team, lots, blocks)
-    dtype = working_dtype(team.wire_device or team.device)
+    dtype = working_dtype(team.working_device)
     batches = list(_batches(lots, blocks, dtype))
     return Wave(
         team,
@@ -185,14 +188,12 @@ def _slices_of(member: Member) -> list[Member]:
     leading = member.recipe.batch_dims(member.shape)
     count, matrix = math.prod(member.shape[:leading]), member.shape[leading:]
     size = math.prod(matrix)
-    if member.team.axes or count * size <= _wave_elements():
+    if member.team.axes or not leading or count * size <= _wave_elements():
         return [member]
     unit = BLOCK_SIZE // math.gcd(size, BLOCK_SIZE)
     share = max(1, _wave_elements() // size // unit) * unit
     return [
         member._replace(shape=(min(share, count - first), *matrix), first=first * size)
-        if leading
-        else member
         for first in range(0, count, share)
     ]
 

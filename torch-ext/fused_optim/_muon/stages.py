@@ -26,15 +26,11 @@ class _Memory:
         def longest(sizes: list[int], dtype: torch.dtype) -> Tensor:
             return torch.empty(max(sizes, default=0), dtype=dtype, device=device)
 
-        at_work = [wave for wave in waves if _working_device(wave) == device]
+        at_work = [wave for wave in waves if wave.team.working_device == device]
         own = [wave for wave in waves if device in (wave.team.device, wave.team.wire_device)]
         self.directions = longest([wave.elements for wave in own], torch.bfloat16)
         self.spare = longest([wave.elements for wave in at_work if wave.hops], torch.bfloat16)
         self.scratch = longest([wave.scratch_bytes for wave in at_work], torch.uint8)
-
-
-def _working_device(wave: Wave) -> torch.device:
-    return wave.team.wire_device or wave.team.device
 
 
 def _orthogonalise(wave: Wave, memory: _Memory) -> None:
@@ -42,7 +38,7 @@ def _orthogonalise(wave: Wave, memory: _Memory) -> None:
     for hop in wave.hops:
         buffers = hop.gather(*buffers)
     # Autocast would choose a dtype of its own for the products.
-    with torch.autocast(_working_device(wave).type, enabled=False):
+    with torch.autocast(wave.team.working_device.type, enabled=False):
         for iteration, offsets in wave.batches:
             iteration.orthogonalise(buffers[0], offsets, memory.scratch)
     for hop in wave.hops[::-1]:
@@ -54,7 +50,7 @@ def _run(
 ) -> Iterator[Stage]:
     for wave in waves:
         directions = memories[wave.team.device].directions[: wave.elements]
-        working = memories[_working_device(wave)]
+        working = memories[wave.team.working_device]
         # Other ranks may have a gradient for a shard of a matrix where this one has none.
         if wave.hops and not stepped.issuperset(place.position for place in wave.places):
             directions.zero_()
@@ -72,5 +68,5 @@ def stages_of(
 ) -> Iterator[Stage]:
     """Allocates at once. The work is done as the result is iterated."""
     waves = schedule(members, copied)
-    devices = {device for wave in waves for device in (wave.team.device, _working_device(wave))}
+    devices = {device for wave in waves for device in (wave.team.device, wave.team.working_device)}
     return _run(waves, {device: _Memory(device, waves) for device in devices}, stepped)

@@ -141,8 +141,7 @@ def pinned_bytes(rule: Rule, groups: Sequence[Group]) -> int:
         layout = Layout(rule, group)
         for param in group["params"]:
             if (param.requires_grad or param.grad is not None) and layout.is_offloaded(param):
-                form = torch.empty_like(local(param), device="meta")
-                entry = Layout(rule, {**group, "offload": False}).create(form)
+                entry = layout.create(torch.empty_like(local(param), device="meta"))
                 total += sum(
                     entry[key].nbytes for key in layout.rule.offloaded_keys if key in entry
                 )
