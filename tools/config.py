@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 class Source:
     path: str
     flags: tuple[str, ...]
+    own_capabilities: tuple[str, ...]  # such as 9.0a, if it compiles for no others
 
 
 class Config:
@@ -44,7 +45,9 @@ class Config:
         kernels = [k for k in self._toml["kernel"].values() if k["backend"] == backend]
         return [
             Source(
-                path, tuple(section.get("cuda-flags" if path.endswith(".cu") else "cxx-flags", ()))
+                path,
+                tuple(section.get("cuda-flags" if path.endswith(".cu") else "cxx-flags", ())),
+                tuple(c for c in section.get("cuda-capabilities", ()) if c.endswith("a")),
             )
             for section in [self._toml["torch"], *kernels]
             for path in section["src"]

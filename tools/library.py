@@ -45,7 +45,7 @@ def _compile_command(config: Config, target: Target, source: Source, work: Path)
     if source.path.endswith(".cu"):
         assert target.nvcc
         codes = []
-        for capability in target.capabilities:
+        for capability in source.own_capabilities or target.capabilities:
             number = arch_number(capability)
             ptx = f",compute_{number}" if capability.endswith("+PTX") else ""
             codes.append(f"-gencode=arch=compute_{number},code=[sm_{number}{ptx}]")

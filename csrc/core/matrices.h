@@ -1,4 +1,5 @@
-// Moves equal matrices between the bfloat16 directions of a step and a batch for Muon's iteration.
+// Batches of equal matrices for Muon's iteration: moving them from and to the bfloat16 directions
+// of a step, and their symmetric products.
 #pragma once
 
 #include <vector>
@@ -49,6 +50,16 @@ struct MatrixBatch {
 
 // Where each matrix begins among the directions.
 using MatrixOffsets = std::vector<int64_t>;
+
+// out = of_product * left right^T + of_left * left + of_identity * I, for `count` float16 matrices.
+// The part above the diagonal is a copy of that below.
+struct SymmetricProduct {
+  const uint16_t *left, *right;  // [count, side, depth], or [count, depth, side] if transposed
+  uint16_t* out;
+  int count, side, depth;
+  bool is_transposed;
+  float of_product, of_left, of_identity;
+};
 
 // Where an iteration has diverged, the direction is zero. A direction that was not finite to begin
 // with has a root of NaN.

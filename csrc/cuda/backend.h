@@ -32,6 +32,9 @@ Error sum_duplicates(const Duplicates& duplicates, void* stream);
 Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bool goes_in,
                     void* stream);
 
+// Only for capability 9.0. Both sizes of the operands are multiples of 8.
+Error multiply_symmetric(const SymmetricProduct& product, void* stream);
+
 // Lets kernels reach host memory at its own address. Unpinning waits for the device.
 Error pin(void* memory, int64_t bytes);
 Error unpin(void* memory);

@@ -50,13 +50,13 @@ __device__ double sum_over_block(double value) {
 }
 
 // Unlike <<<>>> with cudaGetLastError, this cannot report an error that other code left behind.
-template <class... Args>
+template <int SharedBytes = 0, class... Args>
 cudaError_t launch(void (*kernel)(Args...), unsigned blocks, unsigned threads, void* stream,
                    const Args&... args) {
   if (blocks == 0) return cudaSuccess;
   void* pointers[] = {const_cast<Args*>(&args)...};
   return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
-                          pointers, 0, static_cast<cudaStream_t>(stream));
+                          pointers, SharedBytes, static_cast<cudaStream_t>(stream));
 }
 
 // It also clears the error. torch may share our CUDA runtime, and would report it again as its own.

@@ -95,6 +95,14 @@ void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffset
 #endif
 }
 
+void run_symmetric([[maybe_unused]] Device gpu, [[maybe_unused]] const SymmetricProduct& product) {
+#ifdef CUDA_KERNEL
+  on_gpu(gpu, [&] { return cuda::multiply_symmetric(product, current_stream(gpu)); });
+#else
+  throw Error{"this build has no CUDA kernels"};
+#endif
+}
+
 void pin([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory,
          [[maybe_unused]] int64_t bytes) {
 #ifdef CUDA_KERNEL

@@ -25,6 +25,8 @@ void run_duplicates(Device device, const Duplicates& duplicates);
 void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffsets& offsets,
                   bool goes_in);
 
+void run_symmetric(Device gpu, const SymmetricProduct& product);
+
 // Lets a GPU's kernels step a state in host memory. Unpinning waits for that GPU.
 void pin(Device gpu, void* memory, int64_t bytes);
 void unpin(Device gpu, void* memory);

@@ -77,6 +77,13 @@ Object move(const Object& arguments) {
   return Object::none();
 }
 
+// (left, right, out, is_transposed, terms) -> None
+Object multiply(const Object& arguments) {
+  multiply_symmetric(arguments[0], arguments[1], arguments[2], arguments[3].is_true(),
+                     arguments[4]);
+  return Object::none();
+}
+
 Device gpu_at(const Object& index) { return {kTorch.cuda, int32_t(index.integer())}; }
 
 // (index of the GPU, address, bytes) -> None
@@ -126,6 +133,7 @@ int64_t entry_point_address(const std::string& name) {
       {"check_group", guarded<check_group>},
       {"convert_blocks", guarded<convert>},
       {"move_matrices", guarded<move>},
+      {"multiply_symmetric", guarded<multiply>},
       {"pin", guarded<pin_memory>},
       {"unpin", guarded<unpin_memory>},
       {"cpu_instruction_set", guarded<cpu_instruction_set>}};

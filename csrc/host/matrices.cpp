@@ -28,4 +28,33 @@ void move_matrices(const Object& directions, const Object& offsets, const Object
                places, goes_in);
 }
 
+void multiply_symmetric(const Object& left, const Object& right, const Object& out,
+                        bool is_transposed, const Object& terms) {
+  Claims claims(true);
+  const Tensor& first = claims.claim(left, {"left"}, false);
+  const Tensor& second = claims.claim(right, {"right"}, false);
+  const Tensor& result = claims.claim(out, {"out"}, true);
+  if (first.dim != 3 || first.device.is_cpu()) first.label.refuse("a GPU's batch", first.shape());
+  const int64_t side = first.sizes[1 + is_transposed], depth = first.sizes[2 - is_transposed];
+  first.expect_room(kTorch.float16, first.device, 1);
+  second.expect_room(kTorch.float16, first.device, first.numel);
+  result.expect_room(kTorch.float16, first.device, first.sizes[0] * side * side);
+  if (terms[1].real() != 0 && (is_transposed || side != depth)) {
+    first.label.refuse("squares, to add them to the product", first.shape());
+  }
+  const auto bits = [](const Tensor& tensor) { return reinterpret_cast<uint16_t*>(tensor.data); };
+  const SymmetricProduct product{bits(first),
+                                 bits(second),
+                                 bits(result),
+                                 int(first.sizes[0]),
+                                 int(side),
+                                 int(depth),
+                                 is_transposed,
+                                 float(terms[0].real()),
+                                 float(terms[1].real()),
+                                 float(terms[2].real())};
+  const WithoutLock unlocked;
+  run_symmetric(first.device, product);
+}
+
 }  // namespace fused_optim::host

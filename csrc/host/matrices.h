@@ -1,4 +1,4 @@
-// Moves matrices from a step's directions into a batch for Muon's iteration, or back.
+// What Muon's iteration asks of the library, on batches of equal matrices.
 #pragma once
 
 #include "core/matrices.h"
@@ -6,8 +6,12 @@
 
 namespace fused_optim::host {
 
-// `batch` is [matrices, rows, columns], and `offsets` has the place of each among `directions`.
+// Into `batch`, or back. `offsets` has the place of each matrix among `directions`.
 void move_matrices(const Object& directions, const Object& offsets, const Object& batch,
                    const Object& sums, const MatrixScaling& scaling, bool goes_in);
+
+// `terms` are the three factors of a SymmetricProduct.
+void multiply_symmetric(const Object& left, const Object& right, const Object& out,
+                        bool is_transposed, const Object& terms);
 
 }  // namespace fused_optim::host

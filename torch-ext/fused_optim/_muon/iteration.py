@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
+from . import products
 from .recipe import Triple
 
 Runs = tuple[tuple[Triple, ...], ...]
@@ -89,12 +91,15 @@ class Iteration(NamedTuple):
         side, length = self.side, max(self.height, self.width)
         return sum(2 * side**2 * (2 * length + (4 * len(run) - 3) * side) for run in self.runs)
 
-    def _shapes(self) -> list[tuple[int, int]]:
-        squares = 4 if len(self.runs) < len(self.coefficients) else 2
-        return [(self.height, self.width)] * 2 + [(self.side, self.side)] * squares
+    @property
+    def _squares(self) -> int:
+        return 2 if len(self.runs) < len(self.coefficients) else 1
 
     def _bytes_of_parts(self, count: int, dtype: torch.dtype) -> list[int]:
-        exact = [count * rows * columns * dtype.itemsize for rows, columns in self._shapes()]
+        """The norms' sums, two places for X, and the factors. X's idle place holds more squares."""
+        squares = self._squares * self.side**2
+        place = max(self.height * self.width, squares)
+        exact = [count * elements * dtype.itemsize for elements in (place, place, squares)]
         return [-(-size // 256) * 256 for size in (count * _SUM_BYTES, *exact)]
 
     def scratch_bytes(self, count: int, dtype: torch.dtype) -> int:
@@ -106,39 +111,47 @@ class Iteration(NamedTuple):
         sizes = self._bytes_of_parts(count, dtype)
         sums, *parts = scratch[: sum(sizes)].split(sizes)
         sums = sums.view(torch.float64)
-        x, spare, *squares = (
-            part.view(dtype).as_strided((count, rows, columns), (rows * columns, columns, 1))
-            for part, (rows, columns) in zip(parts, self._shapes())
-        )
+        here, idle, factors = (part.view(dtype) for part in parts)
+
+        def x_in(place: Tensor) -> Tensor:
+            return place[: count * self.height * self.width].view(count, self.height, self.width)
+
+        def squares_in(place: Tensor) -> Sequence[Tensor]:
+            shape = self._squares, count, self.side, self.side
+            return place[: math.prod(shape)].view(shape).unbind()
+
         # A gradient far below eps would underflow. While every step is linear, a larger one gives
         # the same result but for its scale.
         least_norm = _LINEAR_BELOW / max(_slope(self.coefficients[:-1]), 1)
         scaling = self.eps, least_norm, _STORED_SCALE, self.lr_ratio / _STORED_SCALE
 
+        has_kernel = products.has_kernel(directions.device, self.height, self.width)
+        multiply = products.by_kernel if has_kernel else products.by_torch
+        is_tall, x, own_squares = self.height > self.width, x_in(here), squares_in(factors)
+
         _native.move_matrices(directions, offsets, x, sums, scaling, True)
-        is_tall = self.height > self.width
         for run in self.runs:
-            factor = _product_of_run(x.mT if is_tall else x, run, *squares)
-            torch.bmm(*((x, factor.mT) if is_tall else (factor, x)), out=spare)
-            x, spare = spare, x
+            wide = x.mT if is_tall else x
+            factor = _product_of_run(multiply, wide, run, own_squares, squares_in(idle))
+            x = torch.bmm(*((x, factor.mT) if is_tall else (factor, x)), out=x_in(idle))
+            here, idle = idle, here
         _native.move_matrices(directions, offsets, x, sums, scaling, False)
 
 
 def _product_of_run(
-    wide: Tensor, run: tuple[Triple, ...], gram: Tensor, factor: Tensor, *more: Tensor
+    multiply: Callable[..., Tensor],
+    wide: Tensor,
+    run: tuple[Triple, ...],
+    factors: Sequence[Tensor],
+    others: Sequence[Tensor],
 ) -> Tensor:
-    """The matrix that takes `wide` through the run's steps. A single step needs no `more`."""
-
-    def polynomial(triple: Triple, out: Tensor) -> Tensor:
-        a, b, c = triple
-        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=out).diagonal(0, 1, 2).add_(a)
-        return out
-
-    gram.baddbmm_(wide, wide.mT, beta=0, alpha=_STORED_SCALE**-2)
-    step = polynomial(run[0], factor)
-    for triple in run[1:]:
-        own, spare = more
-        torch.bmm(torch.bmm(step, gram, out=spare), step.mT, out=gram)
-        step = polynomial(triple, own)
-        factor, more = torch.bmm(step, factor, out=spare), (own, factor)
-    return factor
+    """The one of `factors` that takes `wide` through the run. A single step needs one of each."""
+    gram = multiply(wide, wide.mT, others[0], _STORED_SCALE**-2)
+    a, b, c = run[0]
+    step = multiply(gram, gram, factors[0], c, b, a)
+    for a, b, c in run[1:]:
+        factor, spare = factors
+        multiply(multiply(step, gram, spare), step.mT, gram)
+        step = multiply(gram, gram, others[1], c, b, a)
+        factors = multiply(step, factor, spare), factor
+    return factors[0]
