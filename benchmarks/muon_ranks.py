@@ -25,7 +25,10 @@ def costs(
     waves = schedule.schedule(
         tuple(schedule.Member(*own, recipe, team, cut_dims) for own in enumerate(shapes))
     )
-    work = [sum(it.operations * len(own) for it, own in wave.batches) for wave in waves]
+    work = [
+        sum(it.operations * len(own) for b in wave.batches for it, own in b.stacks)
+        for wave in waves
+    ]
     arriving = 0
     for hop in (hop for wave in waves for hop in wave.hops):
         if is_sharded:

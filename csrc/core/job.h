@@ -42,9 +42,12 @@ struct Job {
   RowStrides weight_strides, state_strides, grad_strides;
   int64_t rows, width;
   int64_t candidates;  // rows, or the entries of a sparse gradient
-  int32_t tile_rows;   // on the CPU
 
-  uint32_t first_tile;  // on a GPU
+  union {
+    int32_t tile_rows;    // on the CPU
+    uint32_t first_tile;  // on a GPU
+  };
+  uint32_t first_element;  // of a slice in its tensor, modulo 2^32
   Source step_source;
   bool counts_steps;
   bool narrow_grad;
@@ -52,7 +55,7 @@ struct Job {
   bool derives_mask;  // the mask starts at zero, and a nonzero gradient sets it
   uint8_t grad_bytes;
   bool is_strided;
-  uint8_t padding[1];
+  bool state_travels;  // it is offloaded, and long enough to be worth copying to the GPU and back
 
   template <class T>
   FO_INLINE T* array(int which) const {

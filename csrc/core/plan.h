@@ -56,7 +56,7 @@ struct Plan {
                       std::make_index_sequence<kOptionCount<AnyRule>>()),
             Real(has_gradient ? unscale * clip * (settings[kMaximize] != 0 ? -1 : 1) : 1),
             Real(unscale),
-            noise_key(job.noise_stream, step),
+            noise_key(job.noise_stream, step, job.first_element),
             float(1 - settings[kEmaDecay]),
             skipped,
             has_gradient && controls.unscales,

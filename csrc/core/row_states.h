@@ -43,15 +43,25 @@ FO_INLINE void advance_row(const Job& job, const PlanFor<K>& plan, int64_t row, 
   }
 }
 
-// The plan for the elements of one row.
+// A row's own states, as the update reads them.
 template <class K>
-FO_INLINE PlanFor<K> plan_for_row(const Job& job, PlanFor<K> plan, int64_t row) {
-  if (const auto* steps = static_cast<const float*>(job.arrays[kRowStep])) {
-    plan.rule.correct_for(steps[row]);
+struct RowStates {
+  float step = 0;
+  typename K::Real square = 0;
+
+  static FO_INLINE RowStates of(const Job& job, int64_t row) {
+    RowStates own;
+    if (job.arrays[kRowStep]) own.step = job.array<float>(kRowStep)[row];
+    if constexpr (K::kHasRowSquares) own.square = job.array<typename K::Real>(kRowSquare)[row];
+    return own;
   }
-  if constexpr (K::kHasRowSquares)
-    plan.rule.row_square = job.array<typename K::Real>(kRowSquare)[row];
-  return plan;
-}
+
+  // The plan for the row's elements.
+  FO_INLINE PlanFor<K> plan(const Job& job, PlanFor<K> shared) const {
+    if (job.arrays[kRowStep]) shared.rule.correct_by(shared.rule.row_correction(step));
+    if constexpr (K::kHasRowSquares) shared.rule.row_square = square;
+    return shared;
+  }
+};
 
 }  // namespace fused_optim

@@ -74,7 +74,7 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
     }
 
     const int64_t row = selection.row(tile.first_candidate + visible[listed]);
-    const auto plan = IsPlain ? tensor_plan : plan_for_row<K>(job, tensor_plan, row);
+    const auto plan = IsPlain ? tensor_plan : RowStates<K>::of(job, row).plan(job, tensor_plan);
     const int64_t end = tile.first_column + run * tile.columns;
     const auto scales_at = [&](int64_t column) {
       return lr_scales ? lr_scales + column : kOnes<Real>.data();

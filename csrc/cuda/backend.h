@@ -24,9 +24,15 @@ bool is_capturing(void* stream);
 int64_t step_workspace_bytes(size_t jobs);
 Error step(Batch& batch, const Controls& controls, Queue queue);
 
-int64_t norm_workspace_bytes(size_t inputs);
+// The same, where the state of some jobs travels.
+int64_t slots_bytes();
+Error step_through_slots(const Batch& batch, const Controls& controls, Queue queue, void* slots);
+
+int64_t norm_workspace_bytes(const std::vector<MaskedNormInput>& inputs);
 Error norm(const std::vector<MaskedNormInput>& inputs, const NormOutput& output, Queue queue);
 
+// A stable sort, for a few thousand rows. `order` gets the place that each came from.
+Error sort_rows(const int64_t* rows, int count, int64_t* sorted, int64_t* order, void* stream);
 Error sum_duplicates(const Duplicates& duplicates, void* stream);
 
 Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bool goes_in,

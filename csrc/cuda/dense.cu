@@ -7,13 +7,18 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// 8-bit states are bound by arithmetic, of which finding the task would be an eighth.
 template <class K>
-constexpr int kTileElements = kThreads / kWarp * WarpShape<K>::kElements;
+constexpr int kTurns = K::kBlockwise ? TURNS : 1;
+template <class K>
+constexpr int kTurnElements = kThreads / kWarp * WarpShape<K>::kElements;
+template <class K>
+constexpr int kTileElements = kTurns<K> * kTurnElements<K>;
 
 // Threads that a multiprocessor is to hold at once. Kernels that need many registers get fewer.
 template <class K>
 constexpr int resident_threads() {
-  if (K::kBlockwise) return K::kMoments <= 2 ? 896 : 512;
+  if (K::kBlockwise) return K::kMoments <= 2 ? RESIDENT : 512;
   if (K::kMoments > 2 || sizeof(typename K::Real) == 8) return 768;
   return K::kHasResidual ? 1024 : kMostResident;
 }
@@ -42,9 +47,9 @@ __device__ __forceinline__ void prefetch_next_tasks(const Table& table, const Ta
   }
 }
 
-// The first element of this warp's run.
+// The first element of this warp's first run.
 template <class K>
-__device__ __forceinline__ int64_t start_of_run(const Job& job) {
+__device__ __forceinline__ int64_t start_of_runs(const Job& job) {
   return int64_t(blockIdx.x - job.first_tile) * kTileElements<K> +
          threadIdx.x / kWarp * WarpShape<K>::kElements;
 }
@@ -52,10 +57,11 @@ __device__ __forceinline__ int64_t start_of_run(const Job& job) {
 // It reads the weights back from the cache, and is not inlined, so that it takes no registers from
 // the steps that keep no average.
 template <class K>
-__device__ __noinline__ void average_run(const Task& task) {
+__device__ __noinline__ void average_runs(const Task& task) {
   const float rate = task.plan<PlanFor<K>>().average_rate;
-  visit_own_pack<K>(task.job, start_of_run<K>(task.job),
-                    [&](auto access, bool) { average_pack<K>(task.job, rate, access); });
+  visit_own_packs<K, kTurns<K>, kTurnElements<K>>(
+      task.job, start_of_runs<K>(task.job),
+      [&](auto access, bool) { average_pack<K>(task.job, rate, access); });
 }
 
 template <class K>
@@ -65,14 +71,17 @@ __global__ void __launch_bounds__(kThreads, resident_threads<K>() / kThreads)
   const Job& job = task.job;
   const auto plan = task.plan<PlanFor<K>>();
   const Arrays<K> arrays(job);
-  const int64_t first = start_of_run<K>(job);
+  const int64_t first = start_of_runs<K>(job);
   if (plan.skipped || first >= job.size) return;
   prefetch_next_tasks<K>(table, task, job.size - first);
-  // 8-bit states are bound by arithmetic.
   if constexpr (!K::kBlockwise) prefetch_later_tile(job, arrays, plan.averages, first);
-  visit_own_pack<K>(
+#if PREFETCH
+  if (threadIdx.x == 0 && first + kTileElements<K> <= job.size)
+    arrays.prefetch(first + kTurnElements<K>, kTileElements<K> - kTurnElements<K>);
+#endif
+  visit_own_packs<K, kTurns<K>, kTurnElements<K>>(
       job, first, [&](auto access, bool inside) { step_pack<true>(arrays, plan, access, inside); });
-  if (plan.averages) average_run<K>(task);
+  if (plan.averages) average_runs<K>(task);
 }
 
 template <class K>

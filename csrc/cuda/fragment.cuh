@@ -66,8 +66,8 @@ struct Fragment {
   float scales[K::kSlots];
   Pack<Real, N> grads;
 
-  template <class Access>
-  __device__ __forceinline__ void load(const Arrays<K>& from, const Access& of_weights,
+  template <class OfWeights, class Access>
+  __device__ __forceinline__ void load(const Arrays<K>& from, const OfWeights& of_weights,
                                        const Access& access) {
     if constexpr (K::kReadsWeights) weights = of_weights.load(from.weights);
     if constexpr (K::kHasResidual) residuals = access.load(from.residuals);
@@ -104,8 +104,8 @@ struct Fragment {
     update<1, WholeBlock, false>(span, 1, plan);
   }
 
-  template <class Access>
-  __device__ __forceinline__ void store(const Arrays<K>& to, const Access& of_weights,
+  template <class OfWeights, class Access>
+  __device__ __forceinline__ void store(const Arrays<K>& to, const OfWeights& of_weights,
                                         const Access& access) const {
     of_weights.store(to.weights, weights);
     if constexpr (K::kHasResidual) access.store(to.residuals, residuals);

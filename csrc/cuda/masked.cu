@@ -1,12 +1,22 @@
 // The update of the row traversal. Each lane reads the mask for a word of elements. Its warp
-// then steps the words with something visible, a few at a turn, with a lane for each 16-byte pack.
-#include "row_pack.cuh"
+// then steps the words with something visible, a few at a turn.
+#include "row_options.cuh"
+#include "scattered.cuh"
 
 namespace fused_optim::cuda {
 namespace {
 
 // Elements that one word of bits stands for.
 constexpr int kWord = 32;
+
+struct MaskWord {
+  int first;  // in the tile
+  uint32_t bits;
+
+  __device__ __forceinline__ MaskWord of_lane(int lane) const {
+    return {__shfl_sync(kAllLanes, first, lane), __shfl_sync(kAllLanes, bits, lane)};
+  }
+};
 
 // A bit for each of the tile's elements in the word that starts at `first`.
 // `is_visible` takes a row of the tile.
@@ -33,17 +43,62 @@ __device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, in
   if (own < tile.rows() && row < rows_left) prefetch_sector(mask + row);
 }
 
-// The general kernel keeps a place for each element of a pack, so long packs need more registers.
-template <class K, bool IsPlain>
-constexpr int kResidentThreads = !IsPlain ? (WarpShape<K>::kPack == 8 ? 512 : 640)
-                                 : WarpShape<K>::kWidest == 4 ? kMostResident
-                                                              : 768;
+#ifndef OPTIONS
+#define OPTIONS 1024
+#define AHEAD 0
+#endif
+template <class K, RowForm Form>
+constexpr int resident_threads() {
+  if (Form == RowForm::kScattered || WarpShape<K>::kWidest != 4) return 768;
+  return Form == RowForm::kPlain ? kMostResident : smaller(OPTIONS, kMostResident);
+}
 
-template <class K, bool IsPlain>
-__global__ void __launch_bounds__(kRowThreads, kResidentThreads<K, IsPlain> / kRowThreads)
+// Takes the next few words, with a lane for each pack. `step` gets a pack's first element in the
+// tile and its access.
+template <int N, class Step>
+__device__ __forceinline__ void step_packs(const RowTile& tile, int whole_end, uint32_t& words,
+                                           MaskWord own, Step step) {
+  constexpr int kLanesPerWord = kWord / N;
+  const int lane = threadIdx.x % kWarp;
+  uint32_t from_own = 0;  // the words left, from the one that this lane works on
+  FO_UNROLL
+  for (int i = 0; i < N; ++i, words &= words - 1) {
+    if (i == lane / kLanesPerWord) from_own = words;
+  }
+  const MaskWord word = own.of_lane(__ffs(from_own) - 1);
+  const int offset = lane % kLanesPerWord * N, first = word.first + offset;
+  const uint32_t chosen = word.bits >> offset & ((1u << N) - 1);
+  if (from_own == 0 || chosen == 0) return;
+  if (first + N <= whole_end) {
+    step(first, Chosen<N, true>{tile.start + first, chosen});
+  } else {
+    step(first, Chosen<N, false>{tile.start + first, chosen});
+  }
+}
+
+// Takes the next few words, with a lane for each element of a word.
+template <class K>
+__device__ __forceinline__ void step_elements(const Job& job, const Arrays<K>& arrays,
+                                              const PlanFor<K>& plan, const RowTile& tile,
+                                              uint32_t& words, MaskWord own) {
+  constexpr int kWords = 4;
+  const int lane = threadIdx.x % kWarp;
+  int elements[kWords];
+  uint32_t chosen = 0;
+  FO_UNROLL
+  for (int i = 0; i < kWords; ++i, words &= words - 1) {
+    const MaskWord word = own.of_lane(__ffs(words) - 1);
+    elements[i] = word.first + lane;
+    chosen |= (word.bits >> lane & (words != 0)) << i;
+  }
+  step_scattered<K>(job, arrays, plan, tile, elements, chosen);
+}
+
+template <class K, RowForm Form>
+__global__ void __launch_bounds__(kRowThreads, resident_threads<K, Form>() / kRowThreads)
     masked_step(const Table table) {
-  constexpr int kPack = WarpShape<K>::kPack;
-  constexpr int kLanesPerWord = kWord / kPack, kWordsPerTurn = kWarp / kLanesPerWord;
+  constexpr bool kHasMask = Form != RowForm::kScattered;
+  constexpr int kPack = WarpShape<K>::kPack, kWordsPerTurn = kWarp * kPack / kWord;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const RowTile tile(job);
@@ -54,51 +109,56 @@ __global__ void __launch_bounds__(kRowThreads, kResidentThreads<K, IsPlain> / kR
       ((turn * (kRowThreads / kWarp) + warp) * kWordsPerTurn + lane % kWordsPerTurn) * kWord;
   const RowSelection selection = RowSelection::of(job);
   const uint8_t* mask = selection.mask + tile.first_candidate;
-  if (IsPlain || (selection.mask && !selection.row_indices)) {
+  if (kHasMask || (selection.mask && !selection.row_indices)) {
     prefetch_later_mask(mask, tile, job.candidates - tile.first_candidate);
   }
   const auto is_visible = [&](int row) -> bool {
-    return IsPlain ? __ldg(mask + row) : selection.is_visible(tile.first_candidate + row);
+    return kHasMask ? __ldg(mask + row) : selection.is_visible(tile.first_candidate + row);
   };
-  const uint32_t own_bits = visible_bits(is_visible, tile, own_first);
+  const MaskWord own{own_first, visible_bits(is_visible, tile, own_first)};
 
   const auto plan = task.plan<PlanFor<K>>();
-  const Arrays<K> arrays(job);
+  Arrays<K> arrays(job);
   const int whole_end = job.aligned ? tile.elements : 0;
   if (plan.skipped) return;
+#if AHEAD
+  if (kHasMask && (AHEAD == 2 || Form != RowForm::kPlain) && turn > 0)
+    for (int h = 0; h < 2; ++h)
+      if (own.bits >> 16 * h & 0xffff) {
+        const int64_t at = tile.start + own.first + 16 * h;
+        prefetch_sector(arrays.moments[0] + at);
+        prefetch_sector(arrays.moments[1] + at);
+        prefetch_sector(static_cast<float*>(arrays.grads) + at);
+      }
+#endif
 
-  uint32_t words = __ballot_sync(kAllLanes, own_bits != 0);
+  uint32_t words = __ballot_sync(kAllLanes, own.bits != 0);
   // Leaving out hidden words saves turns, but scatters each turn over memory.
-  if (__popc(words) > kWarp / 2) words = kAllLanes;
-  while (words != 0) {
-    uint32_t from_own = 0;  // the words left, from the one that this lane works on
-    FO_UNROLL
-    for (int i = 0; i < kWordsPerTurn; ++i, words &= words - 1) {
-      if (i == lane / kLanesPerWord) from_own = words;
-    }
-    const int owner = __ffs(from_own) - 1, offset = lane % kLanesPerWord * kPack;
-    const int first = __shfl_sync(kAllLanes, own_first, owner) + offset;
-    const uint32_t chosen = __shfl_sync(kAllLanes, own_bits, owner) >> offset & ((1u << kPack) - 1);
-    if (from_own == 0 || chosen == 0) continue;
-    if constexpr (!IsPlain) {
-      step_row_pack<K>(job, arrays, plan, tile, first, chosen);
-    } else if (first + kPack <= whole_end) {
-      step_pack<false>(arrays, plan, Chosen<kPack, true>{tile.start + first, chosen});
-    } else {
-      step_pack<false>(arrays, plan, Chosen<kPack, false>{tile.start + first, chosen});
-    }
+  if (kHasMask && __popc(words) > kWarp / 2) words = kAllLanes;
+  if constexpr (Form == RowForm::kPlain) {
+    const auto step = [&](int, auto access) { step_pack<false>(arrays, plan, access); };
+    while (words != 0) step_packs<kPack>(tile, whole_end, words, own, step);
+  } else if constexpr (Form == RowForm::kWithOptions) {
+    const RowOptions<K> options(job, plan, tile, arrays);
+    const auto step = [&](int first, auto access) { options.step(arrays, plan, first, access); };
+    while (words != 0) step_packs<kPack>(tile, whole_end, words, own, step);
+  } else {
+    while (words != 0) step_elements<K>(job, arrays, plan, tile, words, own);
   }
 }
 
 }  // namespace
 
-RowKernel masked_kernel(KernelId id, bool is_plain) {
+RowKernel masked_kernel(KernelId id, RowForm form) {
   RowKernel found = nullptr;
   Rules::visit_kernel(id, [&](auto kernel) {
     using K = decltype(kernel);
     if constexpr (K::Rule::kByRows) {
-      found = masked_step<K, false>;
-      if constexpr (!K::kHasRowSquares) found = is_plain ? masked_step<K, true> : found;
+      found = masked_step<K, RowForm::kScattered>;
+      if constexpr (!K::kHasRowSquares) {
+        if (form == RowForm::kPlain) found = masked_step<K, RowForm::kPlain>;
+        if (form == RowForm::kWithOptions) found = masked_step<K, RowForm::kWithOptions>;
+      }
     }
   });
   return found;

@@ -175,17 +175,21 @@ Error norm_of(const std::vector<MaskedNormInput>& all, const NormOutput& output,
   return describe(launch(finish_norm, 1, kFinishThreads, queue.stream, sums, sum_count, output));
 }
 
+bool has_masks(const std::vector<MaskedNormInput>& all) {
+  return std::any_of(all.begin(), all.end(), [](auto& own) { return own.mask; });
+}
+
 }  // namespace
 
-int64_t norm_workspace_bytes(size_t inputs) {
-  return ceil_div(inputs, Inputs<kArgumentBytes, MaskedNormInput>::kCapacity) * kMaxBlocks *
-         sizeof(double);
+int64_t norm_workspace_bytes(const std::vector<MaskedNormInput>& all) {
+  const size_t capacity = has_masks(all) ? Inputs<kArgumentBytes, MaskedNormInput>::kCapacity
+                                         : Inputs<kArgumentBytes, NormInput>::kCapacity;
+  return ceil_div(all.size(), capacity) * kMaxBlocks * sizeof(double);
 }
 
 Error norm(const std::vector<MaskedNormInput>& all, const NormOutput& output, Queue queue) {
-  const bool has_masks = std::any_of(all.begin(), all.end(), [](auto& own) { return own.mask; });
-  return has_masks ? norm_of<MaskedNormInput>(all, output, queue)
-                   : norm_of<NormInput>(all, output, queue);
+  return has_masks(all) ? norm_of<MaskedNormInput>(all, output, queue)
+                        : norm_of<NormInput>(all, output, queue);
 }
 
 }  // namespace fused_optim::cuda

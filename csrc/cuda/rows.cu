@@ -7,6 +7,8 @@ namespace fused_optim::cuda {
 namespace {
 
 constexpr int kThreads = kRowThreads;
+// For each thread of `advance_counters`, and for each of its blocks.
+constexpr int kCounters = 8, kCounterRows = kCounters * kThreads;
 
 __global__ void __launch_bounds__(kThreads) derive_masks(const Table table) {
   const Job& job = table.find(blockIdx.x).job;
@@ -34,17 +36,47 @@ __global__ void __launch_bounds__(kThreads) derive_masks(const Table table) {
   });
 }
 
-// The tile in which a row starts advances it.
+// For jobs whose rows have a counter and no other state. Blocks take the tasks in turn.
+template <class Plan>
+__global__ void __launch_bounds__(kThreads) advance_counters(const Table table) {
+  const Task& task = table.tasks[blockIdx.x % table.count];
+  const Job& job = task.job;
+  if (task.plan<Plan>().skipped || !job.arrays[kRowStep]) return;
+  const RowSelection selection = RowSelection::of(job);
+  float* steps = job.array<float>(kRowStep);
+  const int64_t stride = int64_t(gridDim.x / table.count) * kCounterRows;
+  for (int64_t first = blockIdx.x / table.count * kCounterRows + threadIdx.x;
+       first < job.candidates; first += stride) {
+    // All loads come before the first store, which they would otherwise have to wait for.
+    bool visible[kCounters];
+    float before[kCounters];
+    FO_UNROLL
+    for (int i = 0; i < kCounters; ++i) {
+      visible[i] =
+          first + i * kThreads < job.candidates && selection.is_visible(first + i * kThreads);
+    }
+    FO_UNROLL
+    for (int i = 0; i < kCounters; ++i) {
+      if (visible[i]) before[i] = steps[selection.row(first + i * kThreads)];
+    }
+    FO_UNROLL
+    for (int i = 0; i < kCounters; ++i) {
+      if (visible[i]) steps[selection.row(first + i * kThreads)] = next_step(before[i]);
+    }
+  }
+}
+
+// For rows with a second moment. The tile in which a row starts advances it.
 template <class K>
 __global__ void __launch_bounds__(kThreads) advance_rows(const Table table) {
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const auto plan = task.plan<PlanFor<K>>();
-  if (plan.skipped || !(K::kHasRowSquares || job.arrays[kRowStep])) return;
+  if (plan.skipped) return;
   const RowTile tile(job);
   const RowSelection selection = RowSelection::of(job);
   // Threads share a row if they must sum a wide one.
-  const int lanes = !K::kHasRowSquares || job.width < 16 ? 1 : job.width < 128 ? 8 : kWarp;
+  const int lanes = job.width < 16 ? 1 : job.width < 128 ? 8 : kWarp;
   const int member = threadIdx.x % lanes;
   const uint32_t team = (kAllLanes >> (kWarp - lanes)) << (threadIdx.x % kWarp - member);
   for (int own = threadIdx.x / lanes + !tile.starts_a_row; own < tile.rows();
@@ -52,12 +84,9 @@ __global__ void __launch_bounds__(kThreads) advance_rows(const Table table) {
     const int64_t candidate = tile.first_candidate + own;
     if (!selection.is_visible(candidate)) continue;
     const int64_t row = selection.row(candidate);
-    double squares = 0;
-    if constexpr (K::kHasRowSquares) {
-      squares = sum_row_squares<K>(job, plan, candidate, row, member, lanes);
-      for (int distance = lanes / 2; distance > 0; distance /= 2) {
-        squares += __shfl_xor_sync(team, squares, distance);
-      }
+    double squares = sum_row_squares<K>(job, plan, candidate, row, member, lanes);
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+      squares += __shfl_xor_sync(team, squares, distance);
     }
     if (member == 0) advance_row<K>(job, plan, row, squares);
   }
@@ -67,24 +96,46 @@ int64_t count_row_tiles(const Job& job) {
   return ceil_div<int64_t>(job.candidates * job.width, kRowTileElements);
 }
 
+RowForm form_of(const Job& job) {
+  if (job.size == 0) return RowForm::kPlain;
+  if (!job.arrays[kMask] || job.arrays[kRowIndex]) return RowForm::kScattered;
+  if (!job.is_strided && !job.arrays[kRowStep] && !job.arrays[kLrScale]) return RowForm::kPlain;
+  // The offsets in a tile must fit an int.
+  constexpr int64_t kLongestGap = INT32_MAX / kRowTileElements - 2;
+  const RowStrides dense{job.width, 1};
+  const int64_t gap = job.weight_strides.row - job.width;
+  const bool has_gaps = job.weight_strides.column == 1 && gap > 0 && gap <= kLongestGap;
+  return job.width < kRowTileElements && job.state_strides == dense && job.grad_strides == dense &&
+                 (has_gaps || job.weight_strides == dense)
+             ? RowForm::kWithOptions
+             : RowForm::kScattered;
+}
+
 cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream) {
-  bool derives = false, counts = false, is_plain = true;
+  bool derives = false;
+  int64_t most_counters = 0;
+  RowForm form = RowForm::kPlain;
   for (const Job& job : batch.jobs) {
     derives |= job.derives_mask;
-    counts |= job.arrays[kRowStep] != nullptr;
-    is_plain &= (job.arrays[kMask] || job.size == 0) && !job.is_strided && !job.arrays[kRowIndex] &&
-                !job.arrays[kLrScale];
+    if (job.arrays[kRowStep]) most_counters = larger(most_counters, job.candidates);
+    form = larger(form, form_of(job));
   }
   cudaError_t error = cudaSuccess;
-  const auto run = [&](void (*kernel)(Table)) {
-    if (error == cudaSuccess) error = launch(kernel, tiles, kThreads, stream, table);
+  const auto run = [&](void (*kernel)(Table), int64_t blocks) {
+    if (error == cudaSuccess) error = launch(kernel, blocks, kThreads, stream, table);
   };
   Rules::visit_kernel(batch.kernel, [&](auto kernel) {
     using K = decltype(kernel);
     if constexpr (K::Rule::kByRows) {
-      if (derives) run(derive_masks);
-      if (counts || K::kHasRowSquares) run(advance_rows<K>);
-      run(masked_kernel(batch.kernel, is_plain && !counts));
+      if (derives) run(derive_masks, tiles);
+      if constexpr (K::kHasRowSquares) {
+        run(advance_rows<K>, tiles);
+      } else {
+        constexpr int64_t kMostForATask = 512;
+        const int64_t blocks = ceil_div<int64_t>(most_counters, kCounterRows);
+        run(advance_counters<PlanFor<K>>, smaller(blocks, kMostForATask) * table.count);
+      }
+      run(masked_kernel(batch.kernel, form), tiles);
     }
   });
   return error;

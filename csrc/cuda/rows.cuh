@@ -45,7 +45,13 @@ class RowTile {
 
 using RowKernel = void (*)(Table);
 
-// `is_plain` promises a mask, dense arrays and gradients, and one plan for all elements.
-RowKernel masked_kernel(KernelId kernel, bool is_plain);
+// Each form serves all that the ones before it do, and takes longer.
+enum class RowForm {
+  kPlain,        // a mask, dense arrays, and one plan for all elements
+  kWithOptions,  // those of row_options.cuh
+  kScattered,
+};
+
+RowKernel masked_kernel(KernelId kernel, RowForm form);
 
 }  // namespace fused_optim::cuda

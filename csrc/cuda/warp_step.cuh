@@ -10,7 +10,7 @@ struct WarpShape {
   static constexpr int kWidest = larger(sizeof(typename K::Weight::Bits),
                                         K::kMoments > 0 ? sizeof(typename K::State::Bits) : 0);
   // 8-bit states take longer packs, to spread the work per block over more elements.
-  static constexpr int kPack = K::kBlockwise ? 8 : 16 / kWidest;
+  static constexpr int kPack = K::kBlockwise ? PACK : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
   // Threads whose interleaved elements are consecutive between them.
   static constexpr int kLanes = K::kBlockwise ? kBlockSize / kPack : kWarp;
@@ -56,19 +56,27 @@ __device__ __forceinline__ void average_pack(const Job& job, float rate, Access 
   access.store(job.array<float>(kAverage), averages);
 }
 
-// Calls `visitor` with this thread's pack of the run that starts at `first`, and whether any of it
-// is inside the tensor.
-template <class K, class Visitor>
-__device__ __forceinline__ void visit_own_pack(const Job& job, int64_t first, Visitor visitor) {
+// Calls `visitor` with this thread's pack of each run, and whether any of it is inside the tensor.
+// The runs start at `first`, which is inside, and are `Distance` apart.
+template <class K, int Runs, int Distance, class Visitor>
+__device__ __forceinline__ void visit_own_packs(const Job& job, int64_t first, Visitor visitor) {
   using Shape = WarpShape<K>;
-  const int64_t remaining = job.size - first;
+  constexpr int kSpan = (Runs - 1) * Distance + Shape::kElements;
+  const int remaining = int(smaller<int64_t>(job.size - first, kSpan));
   const int lane = threadIdx.x % kWarp;
-  if (job.aligned && remaining >= Shape::kElements) {
-    visitor(Whole<Shape::kPack>{first + lane * Shape::kPack}, true);
-  } else {
+  const int whole_end = job.aligned ? remaining - Shape::kElements : -1;
+  int start = 0;
+#pragma unroll 1
+  for (; start <= whole_end; start += Distance) {
+    visitor(Whole<Shape::kPack>{first + lane * Shape::kPack + start}, true);
+    if (Runs == 1) return;
+  }
+#pragma unroll 1
+  for (; start < remaining; start += Distance) {
     const int member = lane % Shape::kLanes, offset = (lane - member) * Shape::kPack + member;
-    const int count = int(smaller<int64_t>(remaining, Shape::kElements)) - offset;
-    visitor(Interleaved<Shape::kPack, Shape::kLanes>{first + offset, count}, count > 0);
+    const int count = smaller(remaining - start, Shape::kElements) - offset;
+    visitor(Interleaved<Shape::kPack, Shape::kLanes>{first + start + offset, count}, count > 0);
+    if (Runs == 1) return;
   }
 }
 

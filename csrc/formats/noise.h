@@ -17,15 +17,18 @@ FO_INLINE uint64_t mix64(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-FO_INLINE NoiseKey noise_key(uint64_t stream, double step) {
+constexpr uint32_t kNoiseStride = 0x9e3779b1u;
+
+// Under this key, element 0 draws the noise of element `first`.
+FO_INLINE NoiseKey noise_key(uint64_t stream, double step, uint32_t first) {
   const uint64_t key = mix64(stream + mix64(bit_cast<uint64_t>(step)));
-  return {uint32_t(key), uint32_t(key >> 32)};
+  return {uint32_t(key) + first * kNoiseStride, uint32_t(key >> 32)};
 }
 
 // Sixteen uniform bits. An element has one draw for each value that it stores.
 // Only 32-bit operations, so that CPUs vectorise it; draws 2k and 2k + 1 share all the work.
 FO_INLINE uint32_t noise16(NoiseKey key, uint32_t element, int draw) {
-  uint32_t x = element * 0x9e3779b1u + key.offset;
+  uint32_t x = element * kNoiseStride + key.offset;
   x = (x ^ (x >> 16)) * 0x21f0aaadu;
   // Keying the middle too keeps two streams from being shifted copies of each other.
   x = (x ^ (x >> 15) ^ (key.twist + uint32_t(draw / 2) * 0x68e31da5u)) * 0x735a2d97u;

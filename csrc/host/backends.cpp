@@ -63,19 +63,35 @@ bool is_capturing([[maybe_unused]] Device device) {
   return capturing;
 }
 
-Handle step_workspace([[maybe_unused]] Device device, [[maybe_unused]] size_t most_jobs) {
+Workspace step_workspace([[maybe_unused]] Device device, [[maybe_unused]] size_t most_jobs,
+                         [[maybe_unused]] bool states_travel) {
 #ifdef CUDA_KERNEL
-  if (!device.is_cpu()) return allocate_bytes(cuda::step_workspace_bytes(most_jobs), device);
+  if (!device.is_cpu()) {
+    return {allocate_bytes(cuda::step_workspace_bytes(most_jobs), device),
+            states_travel ? allocate_bytes(cuda::slots_bytes(), device) : nullptr};
+  }
 #endif
-  return nullptr;
+  return {};
 }
 
 void run_batch(Device device, Batch& batch, const Controls& controls,
-               [[maybe_unused]] const Handle& workspace) {
+               [[maybe_unused]] const Workspace& workspace) {
   if (device.is_cpu()) return cpu::step(batch, controls, torch_threads);
 #ifdef CUDA_KERNEL
-  on_gpu(device,
-         [&] { return cuda::step(batch, controls, {current_stream(device), data_of(workspace)}); });
+  on_gpu(device, [&] {
+    const cuda::Queue queue{current_stream(device), data_of(workspace.table)};
+    return workspace.slots
+               ? cuda::step_through_slots(batch, controls, queue, data_of(workspace.slots))
+               : cuda::step(batch, controls, queue);
+  });
+#endif
+}
+
+void run_sort([[maybe_unused]] Device gpu, [[maybe_unused]] const int64_t* rows,
+              [[maybe_unused]] int count, [[maybe_unused]] int64_t* sorted,
+              [[maybe_unused]] int64_t* order) {
+#ifdef CUDA_KERNEL
+  on_gpu(gpu, [&] { return cuda::sort_rows(rows, count, sorted, order, current_stream(gpu)); });
 #endif
 }
 
@@ -132,7 +148,7 @@ bool is_pinned([[maybe_unused]] Device gpu, [[maybe_unused]] const Tensor& tenso
 void run_norm(Device device, const std::vector<MaskedNormInput>& inputs, const NormOutput& output) {
   if (device.is_cpu()) return output.write(cpu::sum_of_squares(inputs, torch_threads));
 #ifdef CUDA_KERNEL
-  const Handle workspace = allocate_bytes(cuda::norm_workspace_bytes(inputs.size()), device);
+  const Handle workspace = allocate_bytes(cuda::norm_workspace_bytes(inputs), device);
   on_gpu(device,
          [&] { return cuda::norm(inputs, output, {current_stream(device), data_of(workspace)}); });
 #endif

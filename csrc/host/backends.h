@@ -13,12 +13,17 @@ void require_backend(Device device);
 // Whether work for the device is being recorded into a CUDA graph.
 bool is_capturing(Device device);
 
-// Null on the CPU.
-Handle step_workspace(Device device, size_t most_jobs);
+// What a GPU's step needs beside its tensors. The slots are for states that travel.
+struct Workspace {
+  Handle table, slots;
+};
+Workspace step_workspace(Device device, size_t most_jobs, bool states_travel);
 
-void run_batch(Device device, Batch& batch, const Controls& controls, const Handle& workspace);
+void run_batch(Device device, Batch& batch, const Controls& controls, const Workspace& workspace);
 
 void run_norm(Device device, const std::vector<MaskedNormInput>& inputs, const NormOutput& output);
+
+void run_sort(Device gpu, const int64_t* rows, int count, int64_t* sorted, int64_t* order);
 
 void run_duplicates(Device device, const Duplicates& duplicates);
 

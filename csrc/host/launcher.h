@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "core/job.h"
+#include "backends.h"
 #include "staging.h"
 
 namespace fused_optim::host {
@@ -21,7 +21,7 @@ class Launcher {
            std::vector<ArrayCopy>& copies, size_t more);
 
   // Makes room for a job that will be added only after `allocate`.
-  void reserve(const std::vector<ArrayCopy>& copies);
+  void reserve(const Job& job, const std::vector<ArrayCopy>& copies);
 
   // Takes all the memory that `run` needs, so that running out cannot leave half a step.
   void allocate();
@@ -49,7 +49,9 @@ class Launcher {
   std::vector<CopiedJob> copied_;
   size_t reserved_jobs_ = 0;
   int64_t buffer_bytes_ = 0;
-  Handle workspace_, buffer_;
+  bool states_travel_ = false;
+  Workspace workspace_;
+  Handle buffer_;
 };
 
 }  // namespace fused_optim::host

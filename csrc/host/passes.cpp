@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "formats/noise.h"
+#include "core/slices.h"
 
 namespace fused_optim::host {
 namespace {
@@ -11,34 +11,6 @@ namespace {
 constexpr int kDirection[] = {kWeight, kGrad};
 
 int pass_of(int array) { return array == kWeight || array == kResidual || array == kAverage; }
-
-// For a job that runs after another has advanced the counter.
-void only_read_counter(Job& job) {
-  if (std::exchange(job.counts_steps, false)) job.step_source = Source::kFloatPointer;
-}
-
-// Elements `first` to `first + count` of a job whose arrays are all row-major.
-Job slice_of(Job job, KernelId kernel, int64_t first, int64_t count) {
-  job.size = count;
-  if (first == 0) return job;
-  const auto skip = [&](int array, int64_t bytes) {
-    if (job.arrays[array]) job.arrays[array] = job.array<char>(array) + bytes;
-  };
-  Rules::visit_kernel(kernel, [&](auto built) {
-    using K = decltype(built);
-    skip(kWeight, first * sizeof(typename K::Weight::Bits));
-    skip(kGrad, first * (job.narrow_grad ? sizeof(uint16_t) : sizeof(typename K::Real)));
-    skip(kResidual, first * sizeof(uint16_t));
-    skip(kAverage, first * sizeof(float));
-    for (int k = 0; k < K::kMoments; ++k) {
-      skip(kMoment + k, first * sizeof(typename K::State::Bits));
-      skip(kScale + k, first / kBlockSize * sizeof(float));
-    }
-  });
-  job.noise_stream = mix64(job.noise_stream + first);
-  only_read_counter(job);
-  return job;
-}
 
 Object tuple_of(const std::vector<int64_t>& numbers) {
   Object tuple = Object::owned(PyTuple_New(numbers.size()));
@@ -71,7 +43,7 @@ void Passes::add(const Parameter& parameter, Launcher& launcher, KernelId kernel
     if (strides && job.size > 0) {
       own.push_back({kDirection[pass], *param, strides, kTorch.bfloat16, pass == 0});
     }
-    launcher.reserve(own);
+    launcher.reserve(job, own);
   }
 }
 

@@ -11,7 +11,8 @@ struct Names {
   Name narrow_states{"narrow_states"}, name_tensor{"name_tensor"}, name_option{"name_option"};
   Name commit{"commit"}, params{"params"}, param{"param"}, grad{"grad"}, noise_id{"noise_id"};
   Name clone{"clone"}, entry{"entry"}, check{"check"}, to_dense{"to_dense"};
-  Name spread_over_a_row{"spread_over_a_row"}, stages{"stages"}, rehearses{"rehearses"};
+  Name spread_over_a_row{"spread_over_a_row"}, stages{"stages"}, rehearses{"rehearses"},
+      only{"only"};
 };
 
 const Names& names() {
@@ -67,6 +68,15 @@ bool Request::gather() {
     if (is_live() && !is_plain_tensor(params[position])) return false;
     grads.push_back(is_live() ? params[position].attribute(name.grad) : cell(name.grad, position));
     if (entries_ && grads.back() && !take_shards(params[position], grads.back())) return false;
+  }
+
+  if (const Object only = is_live() ? request_.attribute(name.only) : Object()) {
+    std::vector<Object> chosen(grads.size());
+    for (int64_t i = 0, count = only.size(); i < count; ++i) {
+      if (const uint64_t position = only[i].integer(); position < grads.size())
+        chosen[position] = grads[position];
+    }
+    grads.swap(chosen);
   }
 
   norm_ = request_.attribute(name.grad_norm);

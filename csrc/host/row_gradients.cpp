@@ -65,6 +65,26 @@ Rows RowGradients::of_dense(const Tensor& grad, const Object& mask, const Label&
   return rows;
 }
 
+const int64_t* RowGradients::sort(const Tensor& indices, int64_t*& rows, const Label& label) {
+  // Up to here one launch is quicker than torch's five, though its work grows with the square.
+  constexpr int64_t kMostRanked = 8192;
+  const int64_t count = indices.numel;
+  if (!indices.device.is_cpu() && count <= kMostRanked) {
+    auto* sorted =
+        static_cast<int64_t*>(staging_.bytes(2 * count * sizeof(int64_t), indices.device));
+    run_sort(indices.device, std::exchange(rows, sorted), int(count), sorted, sorted + count);
+    return sorted + count;
+  }
+  static const Name kSortedRows("sorted_rows");
+  const Object parts = request_.call(kSortedRows, indices.source.object());
+  const auto data_of_part = [&](int part) {
+    const Tensor& held = claims_.hold(TensorObject(parts[part]), label);
+    return static_cast<int64_t*>(staging_.read(held, kTorch.int64, indices.device));
+  };
+  rows = data_of_part(0);
+  return data_of_part(1);
+}
+
 std::pair<Rows, const Tensor*> RowGradients::of_sparse(const Object& grad, const Object& mask,
                                                        bool is_measured, const Label& label,
                                                        const Label& owner) {
@@ -92,14 +112,14 @@ std::pair<Rows, const Tensor*> RowGradients::of_sparse(const Object& grad, const
   }
   if (!parts[2]) return {rows, &values};
 
-  const Tensor &order = claims_.hold(TensorObject(parts[2]), label),
-               &sums = claims_.hold(TensorObject(parts[3]), label);
+  const Tensor& sums = claims_.hold(TensorObject(parts[2]), label);
   const StorageId storage = storage_of(values);
   if (sums.numel > 0) {
     require_backend(values.device);
+    const int64_t* order = sort(indices, rows.indices, label);
     const int64_t width = sums.numel / indices.numel * (sums.is_complex() ? 2 : 1);
     run_duplicates(values.device, {{rows.mask, rows.indices, count},
-                                   reinterpret_cast<const int64_t*>(order.data),
+                                   order,
                                    staging_.read(values, values.dtype, values.device),
                                    sums.data,
                                    indices.numel,

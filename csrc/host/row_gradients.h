@@ -36,6 +36,8 @@ class RowGradients {
 
  private:
   uint8_t* read_mask(const Object& mask, int64_t rows, Device device, const Label& owner);
+  // Points `rows` at the sorted indices, and gives the place that each came from.
+  const int64_t* sort(const Tensor& indices, int64_t*& rows, const Label& label);
 
   const Object& request_;
   Claims& claims_;

@@ -15,6 +15,9 @@ class Staging {
     return fits || tensor.numel == 0 ? tensor.data : copy(tensor, dtype, device);
   }
 
+  void* bytes(int64_t count, Device device) {
+    return data_of(copies_.emplace_back(allocate_bytes(count, device)));
+  }
   void* zeroed_bytes(int64_t bytes, Device device);
 
  private:

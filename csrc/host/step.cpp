@@ -7,6 +7,9 @@
 namespace fused_optim::host {
 namespace {
 
+// The kernel reaches shorter offloaded states where they lie, since a copy has a fixed cost.
+constexpr int64_t kShortestTraveller = 1 << 17;
+
 // The order of the weights if they are dense, or else that of their first moment.
 const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by_rows) {
   const Tensor& model = moment && !param.is_dense() ? *moment : param;
@@ -72,6 +75,8 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
               {},        {}};
   draft.job.size = param.numel * (param.is_complex() ? 2 : 1);
   draft.job.aligned = true;
+  draft.job.state_travels = parameter.group.offloads && !param.device.is_cpu() &&
+                            draft.job.size >= kShortestTraveller && !getenv("NO_TRAVEL");
 
   add_weights_and_moments(draft);
   if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, param);

@@ -103,6 +103,8 @@ void Step::leave_views_in_place(Draft& draft) {
     for (const ArrayCopy& copy : draft.copies) {
       if (belongs(copy.array)) {
         draft.job.arrays[copy.array] = copy.tensor.data;
+        // Rows with gaps are read an element at a time.
+        if (shared.row == draft.job.width) draft.job.aligned = false;
       } else {
         others.push_back(copy);
       }

@@ -52,9 +52,8 @@ struct SelectiveAdam : Adam<Real> {
   }
 
   // For a row that counts its own steps.
-  FO_INLINE void correct_for(Real step) {
-    this->step_size *= correction(log_beta1, log_beta2, step);
-  }
+  FO_INLINE Real row_correction(Real step) const { return correction(log_beta1, log_beta2, step); }
+  FO_INLINE void correct_by(Real factor) { this->step_size *= factor; }
 
   // A factor of 1 changes no bit.
   FO_INLINE void scale_lr(Real factor) {

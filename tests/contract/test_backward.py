@@ -1,5 +1,6 @@
 """Stepping in backward, against the same optimizer stepped afterwards."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -99,6 +100,56 @@ def test_with_offload(row):
     runs, _ = pair(row, "cuda", **PRECISIONS["master_int8"])
     runs[0][1].param_groups[0]["offload"] = True
     assert_go_on_alike(runs, row)
+
+
+class Slowly(torch.autograd.Function):
+    """Keeps the GPU behind the host in backward, where it may also fail."""
+
+    @staticmethod
+    def forward(ctx, x, fails):
+        ctx.fails = fails
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        if ctx.fails:
+            raise RuntimeError("a failure in backward")
+        torch.cuda._sleep(1_000_000)
+        return grad, None
+
+
+class Wide(nn.Module):
+    """A layer's offloaded step takes longer than its backward."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4096, 4096, False, "cuda") for _ in range(8))
+
+    def forward(self, seed, _with_rare=False, fails=False):
+        x = torch.randn(8, 4096, generator=torch.Generator().manual_seed(seed)).to("cuda", BF16)
+        for index, layer in enumerate(self.layers):
+            x = x + Slowly.apply(layer(x), fails and index == 0)
+        return x.float().square().mean()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("fails", [False, True])
+def test_offloaded_steps_beside_backward_end_with_it(fails):
+    runs, _ = pair(ADAMW, "cuda", model=Wide(), master_weights=True)
+    (model, early), (other, late) = runs
+    early.param_groups[0]["offload"] = True
+    for run in runs:
+        take_step(*run, 0)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(RuntimeError, match="a failure") if fails else contextlib.nullcontext():
+        model(1, fails=fails).backward()
+    peak = torch.cuda.max_memory_allocated() - before
+    weights = [layer.weight.detach().clone() for layer in model.layers[1:]]
+    take_step(other, late, 1)
+    assert all(map(torch.equal, weights, [layer.weight for layer in other.layers[1:]]))
+    assert peak < (64 << 20) + 4 * weights[0].nbytes
 
 
 def test_gradients_are_freed_as_backward_goes(device):

@@ -19,7 +19,8 @@ from table import ALL, BY_LABEL
 
 pytestmark = pytest.mark.cuda
 
-ROWS = [(500,), (500, 3), (500, 45)]
+# An offloaded state of the last shape is copied to the GPU and back.
+ROWS = [(500,), (500, 3), (500, 45), (500, 300)]
 DENSE_OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
 PLAIN_CASES = [(row, {"max_grad_norm": 1.0} if row.by_rows else DENSE_OPTIONS) for row in ALL]
 CASES = [

@@ -14,6 +14,7 @@ from support import (
     exact_weights,
     make_params,
     optim,
+    private_module,
     randn,
     relative_error,
     set_grads,
@@ -138,3 +139,35 @@ def test_more_tensors_than_a_launch_holds_follow_the_cpu():
     for params in pair:
         optim.AdamW(params, lr=0.2, max_grad_norm=1.0).step()
     assert_close(*(torch.cat(params) for params in pair))
+
+
+def test_an_offloaded_state_follows_the_cpu():
+    pair = on_both_devices(BF16, [(129,), (133_001,), (4_200_001,)])
+    for params in pair:
+        optim.AdamW(params, lr=0.2, offload=True, **PRECISIONS["master_int8"]).step()
+    assert_close(*pair, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "depth", "kind"),
+    [
+        (1, 512, 512, "square"),
+        (13, 776, 776, "square"),  # more tiles than the GPU takes at once
+        (3, 520, 1032, "wide"),
+        (3, 520, 1032, "tall"),
+        (25, 512, 576, "tall"),
+    ],
+)
+def test_symmetric_products_are_the_mirrored_lower_half(count, side, depth, kind):
+    products = private_module("_muon.products")
+    left, right = (torch.randn(count, side, depth, device="cuda").half() for _ in "ab")
+    if products.multiply_for(left.device, side, depth) is not products.by_kernel:
+        pytest.skip("the kernel is for capability 9.0")
+    left = left.mT.contiguous().mT if kind == "tall" else left
+    right, own = (right, -1.5) if kind == "square" else (left, 0)
+    out = torch.full((count, side, side), math.nan, device="cuda").half()
+    products.by_kernel(left, right.mT, out, 0.01, own, 3.0)
+    exact = 0.01 * left.double() @ right.double().mT + 3 * torch.eye(side, device="cuda")
+    exact += own * left[..., :side].double()
+    assert_close(out.tril(), exact.tril(), 1e-3)
+    assert torch.equal(out, out.mT)

@@ -104,9 +104,66 @@ def test_the_results_have_the_same_bits(device, driver, row, dtype, options):
     assert len(driver.regions) == len(large_states(offloaded))
 
 
+def long_pair(row, dtype, shapes, **options):
+    """With gradients. Only a GPU makes and compares so many numbers quickly."""
+    params = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
+    others = [param.clone() for param in params]
+    for param, other in zip(params, others):
+        param.grad = other.grad = torch.randn_like(param)
+    return row(params, lr=0.01, offload=True, **options), row(others, lr=0.01, **options)
+
+
+def assert_equal_on_the_gpu(offloaded, plain):
+    torch.cuda.synchronize()
+    for ours, theirs in zip(params_of(offloaded), params_of(plain)):
+        assert torch.equal(ours, theirs)
+        for key, state in plain.state[theirs].items():
+            assert torch.equal(offloaded.state[ours][key].cuda(), state.cuda()), key
+
+
+@pytest.mark.cuda
+@each_format(DENSE)
+def test_states_that_travel_in_pieces_have_the_same_bits(row, dtype, options):
+    shapes = [(257, 513), (7,), (33, 130_001), (1024, 128)]
+    optimizers = long_pair(row, dtype, shapes, **options, ema_decay=0.9, max_grad_norm=1.0)
+    for optimizer in optimizers * 2:
+        optimizer.step()
+    assert_equal_on_the_gpu(*optimizers)
+
+
+@pytest.mark.cuda
+@each([ADAMW, MUON])
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_state_of_more_pieces_than_slots_on_a_busy_stream(row, is_captured):
+    offloaded, plain = long_pair(row, BF16, [(64, 600_001), (9, 20_000)], **EVERYTHING)
+    for optimizer in (offloaded, plain, plain, plain):
+        optimizer.step()
+    torch.cuda.synchronize()
+    step = offloaded.step
+    if is_captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        step = graph.replay
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            torch.cuda._sleep(50_000_000)
+            step()
+    assert_equal_on_the_gpu(offloaded, plain)
+
+
+@pytest.mark.cuda
+def test_a_skipped_step_brings_the_state_back_as_it_was():
+    optimizers = long_pair(ADAMW, BF16, [(5_000_001,)], **EVERYTHING, skip_nonfinite=True)
+    for first in (1.0, torch.nan, 1.0):
+        params_of(optimizers[0])[0].grad[0] = first
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_equal_on_the_gpu(*optimizers)
+
+
 @each([ADAMW, MUON])
 def test_weights_and_states_of_other_strides(device, driver, row):
-    offloaded, plain = pair(row, device, BF16, [(6, 5, 3, 3), (40, 30)], **EVERYTHING)
+    offloaded, plain = pair(row, device, BF16, [(6, 5, 3, 3), (40, 3300)], **EVERYTHING)
     train(offloaded, plain, steps=1)
     filters, matrix = params_of(offloaded)
     filters.data = filters.data.contiguous(memory_format=torch.channels_last)
@@ -277,15 +334,15 @@ def test_an_optimizer_may_be_freed_while_its_step_runs():
 
 
 @pytest.mark.cuda
-def test_no_state_is_ever_on_the_gpu():
-    optimizer, _ = pair(ADAMW, "cuda", BF16, [(1024, 1024)], master_weights=True, ema_decay=0.5)
-    set_grads(params_of(optimizer))
+@pytest.mark.parametrize(("shape", "most_bytes"), [((256, 256), 2**17), ((8192, 4096), 65 << 20)])
+def test_no_whole_state_is_ever_on_the_gpu(shape, most_bytes):
+    optimizer, _plain = long_pair(ADAMW, BF16, [shape], master_weights=True, ema_decay=0.5)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     optimizer.step()
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
     optimizer.step()
-    assert torch.cuda.max_memory_allocated() - before < 2**18
+    assert torch.cuda.max_memory_allocated() - before < most_bytes
 
 
 def test_it_changes_nothing_for_cpu_parameters():

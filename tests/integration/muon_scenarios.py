@@ -23,22 +23,23 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-Iteration = private_module("_muon.iteration").Iteration
+Batch, stages = private_module("_muon.batch").Batch, private_module("_muon.stages")
 schedule, exchange = private_module("_muon.schedule"), private_module("_muon.exchange")
 
 
 @contextmanager
 def counting():
     """The matrices that this rank orthogonalises, their operations, and its collectives."""
-    counts, original = {"matrices": 0, "operations": 0}, Iteration.orthogonalise
+    counts, original = {"matrices": 0, "operations": 0}, Batch.orthogonalise
 
-    def orthogonalise(iteration, directions, offsets, scratch):
-        counts["matrices"] += len(offsets)
-        counts["operations"] += len(offsets) * iteration.operations
-        original(iteration, directions, offsets, scratch)
+    def orthogonalise(batch, directions, scratch):
+        for iteration, offsets in batch.stacks:
+            counts["matrices"] += len(offsets)
+            counts["operations"] += len(offsets) * iteration.operations
+        original(batch, directions, scratch)
 
     with (
-        mock.patch.object(Iteration, "orthogonalise", orthogonalise),
+        mock.patch.object(Batch, "orthogonalise", orthogonalise),
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as swap,
         mock.patch.object(exchange, "_all_gather", wraps=exchange._all_gather) as gather,
     ):
@@ -52,10 +53,10 @@ def of_each_rank(number):
 
 @contextmanager
 def small_waves():
-    schedule.schedule.cache_clear()
+    stages._waves.cache_clear()
     with mock.patch.object(schedule, "DIRECTION_BYTES", 1000):
         yield
-    schedule.schedule.cache_clear()
+    stages._waves.cache_clear()
 
 
 def assert_moved_alike(params, twins, start):

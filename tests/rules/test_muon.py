@@ -32,7 +32,7 @@ from support import (
 
 from benchmarks.peers import timm_module
 
-MATRICES = [(24, 24), (16, 80), (80, 16), (16, 80), (33, 5), (1, 9), (9, 1), (40, 50)]
+MATRICES = [(24, 24), (16, 80), (80, 16), (16, 80), (16, 50), (33, 5), (1, 9), (9, 1), (40, 50)]
 # A direction passes through bfloat16 twice.
 ROUNDING = 0.01
 POLAR_EXPRESS = [
@@ -87,10 +87,9 @@ def test_steps_follow_the_formula(device, nesterov, rule):
 def precision(request, device, monkeypatch):
     """The CPU also runs the iteration in the precision of a GPU."""
     if request.param == "float16":
-        for name in ("iteration", "schedule"):
-            module = private_module(f"_muon.{name}")
-            monkeypatch.setattr(module, "working_dtype", lambda _: torch.float16)
-    clear = private_module("_muon.schedule").schedule.cache_clear
+        schedule = private_module("_muon.schedule")
+        monkeypatch.setattr(schedule, "working_dtype", lambda _: torch.float16)
+    clear = private_module("_muon.stages")._waves.cache_clear
     clear()
     yield
     clear()
@@ -126,6 +125,16 @@ def test_the_error_is_no_larger_than_torchs(device, name, shape):
     assert relative_error(ours, exact) <= relative_error(theirs, exact)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(520, 520), (512, 1032), (1560, 520)], ids=str)
+@pytest.mark.parametrize("name", INPUTS)
+def test_the_error_of_the_symmetric_kernels_sizes_is_no_larger_than_torchs(name, shape):
+    grad = INPUTS[name](shape).cuda()
+    exact = exact_direction(grad)
+    ours, theirs = (direction(grad, cls) for cls in (optim.Muon, torch.optim.Muon))
+    assert relative_error([ours], [exact]) <= relative_error([theirs], [exact])
+
+
 @pytest.mark.usefixtures("precision")
 def test_the_error_on_a_trained_transformers_gradients_is_no_larger_than_torchs(device):
     layer = torch.nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
@@ -145,6 +154,11 @@ def test_the_error_on_a_trained_transformers_gradients_is_no_larger_than_torchs(
         assert errors[0] <= errors[1]
 
 
+def largest_singular_value(matrix):
+    """Much quicker than by an SVD."""
+    return torch.linalg.eigvalsh((matrix.T @ matrix).cpu())[-1].sqrt()
+
+
 @pytest.mark.usefixtures("precision")
 @pytest.mark.parametrize("shape", [(8, 8), (3, 40), (128, 32)], ids=str)
 @pytest.mark.parametrize(
@@ -153,6 +167,8 @@ def test_the_error_on_a_trained_transformers_gradients_is_no_larger_than_torchs(
     ids=["usual", "30 steps", "no eps", "polar express"],
 )
 def test_a_finite_gradient_gives_a_bounded_step(device, shape, options):
+    if device == "cuda" and shape == (128, 32):
+        shape = (2048, 512)  # for the symmetric kernel
     largest, lone = torch.finfo(torch.float32).max, torch.zeros(shape)
     lone[0, 0] = 1
     patterns = [torch.ones(shape), lone, randn(shape).sign()]
@@ -160,7 +176,7 @@ def test_a_finite_gradient_gives_a_bounded_step(device, shape, options):
     for pattern in patterns:
         for scale in (1e-44, 1e-20, 1e-8, 1.0, 1e15, largest):
             step = direction((pattern * scale).to(device), **options)
-            assert torch.linalg.matrix_norm(step, 2) < 1.3 * max(1, shape[0] / shape[1]) ** 0.5
+            assert largest_singular_value(step) < 1.3 * max(1, shape[0] / shape[1]) ** 0.5
     assert direction(torch.zeros(shape, device=device), **options).eq(0).all()
 
 
@@ -220,9 +236,9 @@ def test_waves_and_batches_change_only_the_rounding(device, options, monkeypatch
     whole.step()
     monkeypatch.setattr(schedule, "DIRECTION_BYTES", 8000)
     monkeypatch.setattr(schedule, "SCRATCH_BYTES", 20000)
-    uncached, waves = schedule.schedule.__wrapped__, []
     stages = private_module("_muon.stages")
-    monkeypatch.setattr(stages, "schedule", lambda *own: waves.extend(uncached(*own)) or waves)
+    uncached, waves = stages._waves.__wrapped__, []
+    monkeypatch.setattr(stages, "_waves", lambda *own: waves.extend(uncached(*own)) or waves)
     parted.step()
     assert len(waves) > 3 and any(len(wave.batches) > 1 for wave in waves)
     assert relative_error(exact_weights(parted), exact_weights(whole)) < 1e-3
@@ -241,25 +257,23 @@ def test_experts_that_fill_more_than_a_wave(device, dtype, options, shape, is_st
         optim.Muon([{"params": own, "matrices": "batched"}], 0.5, ema_decay=0.5, **options)
         for own in (params, twins(params))
     )
-    uncached, counts = schedule.schedule.__wrapped__, []
+    uncached, counts = stages._waves.__wrapped__, []
     for _ in range(3):
         set_grads(params, params_of(parted))
         whole.step()
         with monkeypatch.context() as patch:
             patch.setattr(schedule, "DIRECTION_BYTES", 2000)
             patch.setattr(
-                stages, "schedule", lambda *own: counts.append(len(w := uncached(*own))) or w
+                stages, "_waves", lambda *own: counts.append(len(w := uncached(*own))) or w
             )
             parted.step()
     assert all((count == 1) == is_strided for count in counts)
     (ours,), (theirs,) = parted.state.values(), whole.state.values()
     assert ours["step"] == 3
-    noise = 0.05 if "stochastic" in options.values() or "state_dtype" in options else 2e-3
+    assert_same_bits(*(references.moments(own, "momentum_buffer") for own in (parted, whole)))
+    noise = 0.01 if "stochastic" in options.values() or "state_dtype" in options else 2e-3
     assert relative_error(exact_weights(parted), exact_weights(whole)) < noise
     assert relative_error([ours["ema"]], [theirs["ema"]]) < noise
-    assert (
-        relative_error(*(references.moments(o, "momentum_buffer") for o in (parted, whole))) < noise
-    )
 
 
 LLAMA_1B = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), *[(8192, 2048)] * 2, (2048, 8192)]

@@ -95,7 +95,7 @@ def test_distinct_unsorted_rows_flagged_as_coalesced(device):
 def test_single_elements_move_as_in_sparse_adam(device, transposed):
     ours = randn((6, 7), device)
     ours = (ours.t().contiguous().t() if transposed else ours).requires_grad_()
-    theirs = ours.detach().clone().requires_grad_()
+    theirs = ours.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
     pair = optim.SelectiveAdam([ours], lr=0.1), torch.optim.SparseAdam([theirs], lr=0.1)
     for _ in range(4):
         index = torch.randint(7, (6, 3), device=device)

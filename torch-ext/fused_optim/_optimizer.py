@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -235,7 +235,7 @@ class FusedOptimizer(TorchOptimizer):
             self._step_eagerly(mask, grad_norm)
 
     def _step_eagerly(
-        self, mask: Masks, grad_norm: Number | None, only: Collection[int] | None = None
+        self, mask: Masks, grad_norm: Number | None, only: Sequence[int] | None = None
     ) -> None:
         """`only` has the positions of the parameters to step, if those are not all."""
         self._refuse_while_blocked()
@@ -247,7 +247,7 @@ class FusedOptimizer(TorchOptimizer):
         record["was_captured"] |= pinned.is_capturing()
         request = self._request(mask, grad_norm)
         request.only = only
-        if only is not None or is_watched() or not request.run():
+        if is_watched() or not request.run():
             step_gathered(request, self._fitter)
         template = Template.after_first_step(self._rule, self.param_groups) if is_first else None
         record.update(has_stepped=True, is_in_use=True, template=template)

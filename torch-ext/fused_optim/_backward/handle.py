@@ -26,6 +26,7 @@ from .._torch_internals import (
     local,
     spec_of,
 )
+from .overlap import Overlap
 from .refusals import (
     check_model,
     is_a_scaler_at_work,
@@ -60,6 +61,7 @@ class _Round:
     positions: dict[int, int]  # of each parameter, by its id
     options: list[dict[str, Any]]
     unproven: list[Tensor]  # their state was made in advance, and they may get no gradient
+    overlap: Overlap | None  # if a group offloads
     taken: set[int] = field(default_factory=set)
     bucket: list[Tensor] = field(default_factory=list)
     elements: int = 0
@@ -126,7 +128,13 @@ class BackwardHandle:
         unproven = rehearse_step(optimizer, makes_state=self._is_first)
         self._is_first = False
         positions = {id(param): position for position, param in enumerate(params)}
-        return _Round(positions, options_of(groups, optimizer._rule.group_keys), unproven)
+        overlap = (
+            Overlap()
+            if any(group.get("offload") for group in groups)
+            or __import__("os").environ.get("OVERLAP")
+            else None
+        )
+        return _Round(positions, options_of(groups, optimizer._rule.group_keys), unproven, overlap)
 
     def _refuse_if_taken(self, param_id: int, what: str) -> None:
         now, optimizer = self._round, self._optimizer()
@@ -156,7 +164,7 @@ class BackwardHandle:
                 torch.cuda.current_stream().synchronize()
             stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
             if stream not in [now.stream]:  # a stream's != says False beside None
-                self._flush(now)
+                self._drain(now)
             now.taken.add(now.positions[id(param)])
             now.bucket.append(param)
             now.elements, now.stream = now.elements + param.numel(), stream
@@ -165,7 +173,9 @@ class BackwardHandle:
             # A reentrant checkpoint runs a backward of its own.
             if (backward := backward_id()) >= 0 and backward not in now.backwards:
                 now.backwards.add(backward)
-                at_end_of_backward(partial(self._flush, now))
+                at_end_of_backward(ending := partial(self._drain, now))
+                if now.overlap:  # a backward that fails drops its callbacks without calling them
+                    weakref.finalize(ending, self._join, now.overlap)
 
     def _flush(self, now: _Round) -> None:
         """FSDP2 delivers gradients on a stream of its own, and only there are they ready."""
@@ -174,16 +184,27 @@ class BackwardHandle:
         with self._lock, signals_held_back():
             if optimizer is None or not now.bucket:
                 return
-            with torch.cuda.stream(now.stream) if now.stream else nullcontext():
-                self._step(optimizer, now.bucket, {now.positions[id(p)] for p in now.bucket})
+            place = torch.cuda.stream(now.stream) if now.stream else nullcontext()
+            if now.stream and now.overlap:
+                place = now.overlap.beside(now.stream, [param.grad for param in now.bucket])
+            with place:
+                self._step(optimizer, now.bucket, [now.positions[id(p)] for p in now.bucket])
             now.bucket, now.elements = [], 0
-            if (
-                now.stream
-                and (current := torch.cuda.current_stream(now.stream.device)) != now.stream
-            ):
-                current.wait_stream(now.stream)
 
-    def _step(self, optimizer: FusedOptimizer, params: list[Tensor], positions: set[int]) -> None:
+    def _join(self, overlap: Overlap | None) -> None:
+        if overlap:
+            with self._lock:
+                overlap.join()
+
+    def _drain(self, now: _Round) -> None:
+        """Steps the bucket, and lets the current stream wait for all steps so far."""
+        with self._lock:
+            self._flush(now)
+            self._join(now.overlap)
+            if now.stream and (own := torch.cuda.current_stream(now.stream.device)) != now.stream:
+                own.wait_stream(now.stream)
+
+    def _step(self, optimizer: FusedOptimizer, params: list[Tensor], positions: list[int]) -> None:
         for param in params:
             if self._limit and param.grad is not None:
                 nn.utils.clip_grad_norm_(param, self._limit)
@@ -194,6 +215,7 @@ class BackwardHandle:
     def abandon_round(self) -> None:
         """After a load, nothing of a failed backward counts, and its gradients are dropped."""
         if self._round and (optimizer := self._optimizer()):
+            self._join(self._round.overlap)
             optimizer.zero_grad()
         self._round = None
 
@@ -204,7 +226,7 @@ class BackwardHandle:
         groups, now = optimizer.param_groups, self._round
         refuse_norms(groups)
         if now:
-            self._flush(now)
+            self._drain(now)
         params = list(chain.from_iterable(group["params"] for group in groups))
         taken = {id(p) for p in params if now and now.positions.get(id(p)) in now.taken}
         for param in params:
@@ -212,7 +234,7 @@ class BackwardHandle:
                 self._refuse_if_taken(id(param), "has a gradient")
         rest = {position: p for position, p in enumerate(params) if id(p) not in taken}
         unused = [p for p in (now.unproven if now else ()) if p.grad is None and id(p) not in taken]
-        self._step(optimizer, list(rest.values()), set(rest))
+        self._step(optimizer, list(rest.values()), list(rest))
         self._round = None
         if now:
             forget_state(optimizer, unused)

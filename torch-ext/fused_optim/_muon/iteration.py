@@ -1,4 +1,4 @@
-"""The Newton-Schulz iteration on a batch of equal matrices, in memory that it is given.
+"""The Newton-Schulz iteration for matrices of one shape: its form, its scales and its cost.
 
 A step is X <- Z X, with Z = a + bR + cR^2 and R = X X^T. For an oblong matrix, a run of steps is
 taken on the small R alone, by R <- Z R Z^T, and X is multiplied once by the product of the Z.
@@ -10,28 +10,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from .. import _native
-from . import products
 from .recipe import Triple
 
 Runs = tuple[tuple[Triple, ...], ...]
 
 # X is stored times this, or the elements of a large matrix would be subnormal in float16. Its
 # square must leave room in float16 too, where a library may keep a product's partial sums.
-_STORED_SCALE = 64.0
+STORED_SCALE = 64.0
 # Below this singular value a step is linear, to within bfloat16's rounding.
 _LINEAR_BELOW = 0.03
 # With longer runs, or more growth in one, the error would exceed that of bfloat16's plain form.
 _FIRST_RUN, _LONGEST_RUN, _MOST_GROWTH = 2, 3, 200.0
 # By how much a run in float16 may overshoot a singular value.
 _OVERSHOOT = 1.02
-_SUM_BYTES = 8 * _native.DECLARED["matrix_parts"]
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -68,7 +63,7 @@ def _slope(coefficients: tuple[Triple, ...]) -> float:
 
 
 class Iteration(NamedTuple):
-    """What the matrices of one batch have in common."""
+    """What the matrices of one stack have in common."""
 
     height: int
     width: int
@@ -92,66 +87,14 @@ class Iteration(NamedTuple):
         return sum(2 * side**2 * (2 * length + (4 * len(run) - 3) * side) for run in self.runs)
 
     @property
-    def _squares(self) -> int:
+    def squares(self) -> int:
+        """How many a run needs for its factor, and how many for the rest."""
         return 2 if len(self.runs) < len(self.coefficients) else 1
 
-    def _bytes_of_parts(self, count: int, dtype: torch.dtype) -> list[int]:
-        """The norms' sums, two places for X, and the factors. X's idle place holds more squares."""
-        squares = self._squares * self.side**2
-        place = max(self.height * self.width, squares)
-        exact = [count * elements * dtype.itemsize for elements in (place, place, squares)]
-        return [-(-size // 256) * 256 for size in (count * _SUM_BYTES, *exact)]
-
-    def scratch_bytes(self, count: int, dtype: torch.dtype) -> int:
-        return sum(self._bytes_of_parts(count, dtype))
-
-    def orthogonalise(self, directions: Tensor, offsets: tuple[int, ...], scratch: Tensor) -> None:
-        """Replaces the matrices that begin at `offsets`. `scratch` is bytes."""
-        count, dtype = len(offsets), working_dtype(directions.device)
-        sizes = self._bytes_of_parts(count, dtype)
-        sums, *parts = scratch[: sum(sizes)].split(sizes)
-        sums = sums.view(torch.float64)
-        here, idle, factors = (part.view(dtype) for part in parts)
-
-        def x_in(place: Tensor) -> Tensor:
-            return place[: count * self.height * self.width].view(count, self.height, self.width)
-
-        def squares_in(place: Tensor) -> Sequence[Tensor]:
-            shape = self._squares, count, self.side, self.side
-            return place[: math.prod(shape)].view(shape).unbind()
-
+    @property
+    def scaling(self) -> tuple[float, float, float, float]:
+        """A MatrixScaling of csrc/core/matrices.h."""
         # A gradient far below eps would underflow. While every step is linear, a larger one gives
         # the same result but for its scale.
         least_norm = _LINEAR_BELOW / max(_slope(self.coefficients[:-1]), 1)
-        scaling = self.eps, least_norm, _STORED_SCALE, self.lr_ratio / _STORED_SCALE
-
-        has_kernel = products.has_kernel(directions.device, self.height, self.width)
-        multiply = products.by_kernel if has_kernel else products.by_torch
-        is_tall, x, own_squares = self.height > self.width, x_in(here), squares_in(factors)
-
-        _native.move_matrices(directions, offsets, x, sums, scaling, True)
-        for run in self.runs:
-            wide = x.mT if is_tall else x
-            factor = _product_of_run(multiply, wide, run, own_squares, squares_in(idle))
-            x = torch.bmm(*((x, factor.mT) if is_tall else (factor, x)), out=x_in(idle))
-            here, idle = idle, here
-        _native.move_matrices(directions, offsets, x, sums, scaling, False)
-
-
-def _product_of_run(
-    multiply: Callable[..., Tensor],
-    wide: Tensor,
-    run: tuple[Triple, ...],
-    factors: Sequence[Tensor],
-    others: Sequence[Tensor],
-) -> Tensor:
-    """The one of `factors` that takes `wide` through the run. A single step needs one of each."""
-    gram = multiply(wide, wide.mT, others[0], _STORED_SCALE**-2)
-    a, b, c = run[0]
-    step = multiply(gram, gram, factors[0], c, b, a)
-    for a, b, c in run[1:]:
-        factor, spare = factors
-        multiply(multiply(step, gram, spare), step.mT, gram)
-        step = multiply(gram, gram, others[1], c, b, a)
-        factors = multiply(step, factor, spare), factor
-    return factors[0]
+        return self.eps, least_norm, STORED_SCALE, self.lr_ratio / STORED_SCALE

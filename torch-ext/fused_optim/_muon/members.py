@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from .. import _dtensor
 from .._torch_internals import local, process_group_named, spec_of
 from .._types import Group, Namer
 from .exchange import Axis
-from .recipe import Recipe, recipe_of, uses_muon
+from .recipe import Recipe, Shape, recipe_of, uses_muon
 from .schedule import Member, Team
 
 # A DTensor in values that an op can carry: its shape, its shard's shape and device, the mesh's
@@ -55,40 +55,53 @@ def _sharded_member(position: int, recipe: Recipe, sharding: Sharding) -> Member
     return Member(position, shape, recipe, team, tuple(dim for _, dim, _ in cuts))
 
 
-def _recipes(groups: Sequence[Group]) -> Iterator[Recipe | None]:
-    """For each position. It is None in the groups that AdamW steps."""
-    for number, group in enumerate(groups):
-        recipe = recipe_of(group, number) if uses_muon(group) else None
-        yield from [recipe] * len(group["params"])
+class Survey(NamedTuple):
+    """All that a schedule follows from. Each step makes one, so it is quick to make and compare."""
+
+    # For each group its recipe, and the position, shape and device of each plain parameter.
+    plain: tuple[tuple[Recipe, tuple[tuple[int, Shape, torch.device], ...]], ...]
+    sharded: tuple[Member, ...]
+    replicas: tuple[Axis, ...]
+
+    def members(self) -> list[Member]:
+        plain = (
+            Member(position, tuple(shape), recipe, Team(device, self.replicas))
+            for recipe, params in self.plain
+            for position, shape, device in params
+        )
+        return sorted([*plain, *self.sharded], key=lambda member: member.position)
 
 
-def members_of(
+def survey_of(
     groups: Sequence[Group],
     params: Sequence[Any],
     stepped: Collection[int],
     shardings: Sequence[Sharding | None] | None,
     replicas: str | None,
     name: Namer,
-) -> tuple[Member, ...]:
+) -> Survey:
     """`stepped` are the positions that have a gradient on this rank. It refuses other shapes."""
-    axes = (_axis(replicas),) if replicas else ()
-    members, teams = [], dict[torch.device, Team]()
-    for position, (param, recipe) in enumerate(zip(params, _recipes(groups))):
-        sharding = shardings[position] if shardings else None
-        if recipe is None or not (sharding or position in stepped):
+    plain, sharded, end = [], list[Member](), 0
+    for number, group in enumerate(groups):
+        positions = range(end, end := end + len(group["params"]))
+        if not uses_muon(group):
             continue
-        shape = sharding[0] if sharding else param.shape
-        if len(shape) != 2 or recipe.split:
-            recipe.check_shape(shape, partial(name, "param", position))
-        if position in stepped and param.is_complex():
-            raise ValueError(
-                f"{name('param', position)}: expected a real matrix, got {param.dtype}"
-            )
-        if sharding:
-            member = _sharded_member(position, recipe, sharding)
-            members += [member] if member.cut_dims or position in stepped else []
-        else:
-            device = param.device
-            team = teams.get(device) or teams.setdefault(device, Team(device, axes))
-            members.append(Member(position, tuple(shape), recipe, team))
-    return tuple(members)
+        recipe, own = recipe_of(group, number), []
+        for position in positions:
+            param, sharding = params[position], shardings and shardings[position]
+            if not (sharding or position in stepped):
+                continue
+            shape = sharding[0] if sharding else param.shape
+            if len(shape) != 2 or recipe.split:
+                recipe.check_shape(shape, partial(name, "param", position))
+            if position in stepped and param.dtype.is_complex:
+                subject = name("param", position)
+                raise ValueError(f"{subject}: expected a real matrix, got {param.dtype}")
+            if not sharding:
+                own.append((position, shape, param.device))
+            elif (
+                member := _sharded_member(position, recipe, sharding)
+            ).cut_dims or position in stepped:
+                sharded.append(member)
+        plain.append((recipe, tuple(own)))
+    return Survey(tuple(plain), tuple(sharded), (_axis(replicas),) if replicas else ())

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .. import _native
 
-# Smaller matrices fit one of the kernel's tiles, which it computes whole.
+Multiply = Callable[..., Tensor]
+
+# Smaller matrices have too few of the kernel's 256 x 256 tiles to leave many out.
 _LEAST_SIDE = 512
 
 
@@ -18,9 +21,10 @@ def _is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def has_kernel(device: torch.device, height: int, width: int) -> bool:
-    """The kernel copies rows in pieces of 16 bytes."""
-    return min(height, width) >= _LEAST_SIDE and height % 8 == width % 8 == 0 and _is_hopper(device)
+def multiply_for(device: torch.device, height: int, width: int) -> Multiply:
+    """For operands of that shape. The kernel copies rows in pieces of 16 bytes."""
+    suits = min(height, width) >= _LEAST_SIDE and height % 8 == width % 8 == 0
+    return by_kernel if suits and _is_hopper(device) else by_torch
 
 
 def by_torch(

@@ -1,20 +1,20 @@
 """Plans a step from shapes alone, so that every rank arrives at the same plan.
 
 Parameters go in *waves*, which bound the memory. A wave's directions lie in one buffer. They are
-cut into *lots*, each of which one rank owns, and an owner's equal matrices make a batch.
+cut into *lots*, each of which one rank owns, and an owner's matrices go in batches.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
 from .._rules import BLOCK_SIZE
+from .batch import Batch, Stack
 from .exchange import Axis, Block, ReplicaHop, ShardHop, shard_shape
 from .iteration import Iteration, working_dtype
 from .recipe import Recipe, Shape
@@ -90,7 +90,7 @@ class Wave(NamedTuple):
     places: list[Place]
     elements: int  # that each buffer needs
     hops: list[ShardHop] | list[ReplicaHop]
-    batches: list[tuple[Iteration, tuple[int, ...]]]
+    batches: list[Batch]
     scratch_bytes: int
 
 
@@ -143,17 +143,25 @@ def _route(
     return hops, lots, blocks
 
 
-def _batches(
-    lots: list[Lot], blocks: list[Block], dtype: torch.dtype
-) -> Iterator[tuple[Iteration, tuple[int, ...]]]:
+def _stacks(lots: list[Lot], blocks: list[Block], dtype: torch.dtype) -> Iterator[Stack]:
     equal: dict[Iteration, list[int]] = {}
     for lot, block in zip(lots, blocks):
         for iteration, offset in lot.matrices_at(block.offset):
             equal.setdefault(iteration, []).append(offset)
     for iteration, offsets in equal.items():
-        most = max(1, SCRATCH_BYTES // iteration.scratch_bytes(1, dtype))
+        most = max(1, SCRATCH_BYTES // sum(Stack(iteration, (0,)).bytes_of_parts(dtype)))
         count = -(-len(offsets) // most)
-        yield from ((iteration, tuple(offsets[index::count])) for index in range(count))
+        yield from (Stack(iteration, tuple(offsets[index::count])) for index in range(count))
+
+
+def _batches(stacks: Iterable[Stack], dtype: torch.dtype) -> Iterator[Batch]:
+    filling: dict[object, list[Stack]] = {}
+    for stack in stacks:
+        own = filling.setdefault(key := (stack.iteration.side, stack.iteration.runs), [])
+        if own and Batch([*own, stack], dtype).scratch_bytes > SCRATCH_BYTES:
+            yield Batch(filling.pop(key), dtype)
+        filling.setdefault(key, []).append(stack)
+    yield from (Batch(own, dtype) for own in filling.values())
 
 
 def _wave(team: Team, members: list[tuple[Member, list[Lot]]]) -> Wave:
@@ -168,14 +176,14 @@ def _wave(team: Team, members: list[tuple[Member, list[Lot]]]) -> Wave:
         used = -(-end // _ALIGNMENT) * _ALIGNMENT
     hops, lots, blocks = _route(team, lots, blocks)
     dtype = working_dtype(team.working_device)
-    batches = list(_batches(lots, blocks, dtype))
+    batches = list(_batches(_stacks(lots, blocks, dtype), dtype))
     return Wave(
         team,
         places,
         max([used, *(hop.elements for hop in hops)]),
         hops,
         batches,
-        max((iteration.scratch_bytes(len(own), dtype) for iteration, own in batches), default=0),
+        max((batch.scratch_bytes for batch in batches), default=0),
     )
 
 
@@ -223,9 +231,7 @@ def _waves_of(team: Team, members: list[Member]) -> Iterator[Wave]:
     yield _wave(team, taken)
 
 
-# Stepping in backward has a schedule for each bucket.
-@functools.lru_cache(maxsize=256)
-def schedule(members: tuple[Member, ...], copied: Collection[int] = ()) -> list[Wave]:
+def schedule(members: Iterable[Member], copied: Collection[int] = ()) -> list[Wave]:
     """The parameters at the positions `copied` are not sliced."""
     teams: dict[Team, list[Member]] = {}
     for member in members:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .schedule import Member, Place, Wave, schedule
+from .members import Survey
+from .schedule import Place, Wave, schedule
 
 
 class Stage(NamedTuple):
@@ -39,8 +41,8 @@ def _orthogonalise(wave: Wave, memory: _Memory) -> None:
         buffers = hop.gather(*buffers)
     # Autocast would choose a dtype of its own for the products.
     with torch.autocast(wave.team.working_device.type, enabled=False):
-        for iteration, offsets in wave.batches:
-            iteration.orthogonalise(buffers[0], offsets, memory.scratch)
+        for batch in wave.batches:
+            batch.orthogonalise(buffers[0], memory.scratch)
     for hop in wave.hops[::-1]:
         buffers = hop.scatter(*buffers)
 
@@ -63,10 +65,14 @@ def _run(
         yield Stage(True, directions, wave.places)
 
 
-def stages_of(
-    members: tuple[Member, ...], stepped: set[int], copied: tuple[int, ...]
-) -> Iterator[Stage]:
+# Stepping in backward has a schedule for each bucket.
+@functools.lru_cache(maxsize=256)
+def _waves(survey: Survey, copied: tuple[int, ...]) -> list[Wave]:
+    return schedule(survey.members(), copied)
+
+
+def stages_of(survey: Survey, stepped: set[int], copied: tuple[int, ...]) -> Iterator[Stage]:
     """Allocates at once. The work is done as the result is iterated."""
-    waves = schedule(members, copied)
+    waves = _waves(survey, copied)
     devices = {device for wave in waves for device in (wave.team.device, wave.team.working_device)}
     return _run(waves, {device: _Memory(device, waves) for device in devices}, stepped)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -40,8 +40,6 @@ class LiveRequest(Request):
     record: dict[str, Any]
     # Entries that were made or converted for this step. A refused step leaves no trace of them.
     new_entries: dict[Tensor, Entry] | None = None
-    # The positions of the parameters to step, if those are not all.
-    only: Collection[int] | None = None
     # The columns with their DTensors, if there are any.
     sharded: Columns | None = None
 
@@ -100,7 +98,7 @@ def _norm(request: Request, params: list[Tensor], grads: list[Any], is_sharded: 
 def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
     """For what the library does not step by itself: new state, DTensors, and watched steps."""
     params = list(chain.from_iterable([group["params"] for group in request.groups]))
-    due = range(len(params)) if request.only is None else request.only
+    due = range(len(params)) if request.only is None else set(request.only)
     grads = grads_of(params)
     if request.only is not None:
         grads = [grad if position in due else None for position, grad in enumerate(grads)]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _native
-from .._muon.members import Sharding, members_of
+from .._muon.members import Sharding, survey_of
 from .._muon.stages import Stage, stages_of
 from .._rules import RULES
 from .._types import Group, Masks, Number
@@ -43,11 +43,14 @@ class Request:
     narrow_states: bool = False
     # Only validates, before there are gradients. The column "grad" then has the parameters.
     rehearses: bool = False
+    # For an optimizer: the positions of the parameters to step, if those are not all.
+    only: Sequence[int] | None = None
     # For Muon: the name of the replicas' process group, and for each parameter its `sharding_of`.
     replicas: str | None = None
     shardings: Sequence[Sharding | None] | None = None
 
     sparse_rows = staticmethod(rows.sparse_rows)
+    sorted_rows = staticmethod(rows.sorted_rows)
     to_dense = staticmethod(rows.to_dense)
     spread_over_a_row = staticmethod(rows.spread_over_a_row)
 
@@ -61,10 +64,10 @@ class Request:
     def stages(self, positions: Sequence[int], copied: tuple[int, ...]) -> Iterator[Stage]:
         live = [] if self.columns else [p for group in self.groups for p in group["params"]]
         params, stepped = self.columns["param"] if self.columns else live, set(positions)
-        members = members_of(
+        survey = survey_of(
             self.groups, params, stepped, self.shardings, self.replicas, self.name_tensor
         )
-        return stages_of(() if self.rehearses else members, stepped, copied)
+        return iter(()) if self.rehearses else stages_of(survey, stepped, copied)
 
     def mask_of_each(self) -> list[Any]:
         """For each parameter of the groups."""

@@ -16,18 +16,20 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     )
 
 
-def sparse_rows(grad: Tensor, must_sum: bool) -> tuple[Tensor, Tensor, Any, Any]:
-    """Indices and values. If duplicates are to be summed, the indices are sorted, and then come the
-    order that they had and room for the sums."""
+def sparse_rows(grad: Tensor, must_sum: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Indices and values. Then room for their sums, if duplicates are to be summed."""
     indices, values = sparse_parts(grad)
-    rows = indices[0] if len(indices) else indices.new_zeros(len(values))
-    for size, inner in zip(grad.shape[1:], indices[1:]):
-        rows = rows * size + inner
+    rows = indices[0] if (dims := indices.shape[0]) else indices.new_zeros(len(values))
+    for dim in range(1, dims):
+        rows = rows * grad.shape[dim] + indices[dim]
     # The flag is trusted, as torch trusts it, only where it cannot be checked without waiting.
     if grad.is_coalesced() and not must_sum and (grad.is_cuda or (rows[1:] > rows[:-1]).all()):
-        return rows, values, None, None
-    rows, order = rows.sort(stable=True)
-    return rows, values, order, values.new_empty(values.shape, dtype=_wide(values.dtype))
+        return rows, values, None
+    return rows, values, values.new_empty(values.shape, dtype=_wide(values.dtype))
+
+
+def sorted_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    return rows.sort(stable=True)
 
 
 def to_dense(grad: Tensor) -> Tensor:
