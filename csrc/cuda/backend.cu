@@ -84,7 +84,7 @@ Error step(Batch& batch, const Controls& controls, Queue queue) {
          ++table.count) {
       Job& job = batch.jobs[first + table.count];
       job.first_tile = uint32_t(tiles);
-      tiles += traversal.count_tiles(job);
+      tiles += traversal.count_blocks(job);
     }
     // Over 2^40 elements, more than any GPU holds.
     if (tiles > kMaxBlocks) return "too many elements for one launch";

@@ -43,14 +43,9 @@ __device__ void prefetch_later_mask(const uint8_t* mask, const RowTile& tile, in
   if (own < tile.rows() && row < rows_left) prefetch_sector(mask + row);
 }
 
-#ifndef OPTIONS
-#define OPTIONS 1024
-#define AHEAD 0
-#endif
 template <class K, RowForm Form>
 constexpr int resident_threads() {
-  if (Form == RowForm::kScattered || WarpShape<K>::kWidest != 4) return 768;
-  return Form == RowForm::kPlain ? kMostResident : smaller(OPTIONS, kMostResident);
+  return Form != RowForm::kScattered && WarpShape<K>::kWidest == 4 ? kMostResident : 768;
 }
 
 // Takes the next few words, with a lane for each pack. `step` gets a pack's first element in the
@@ -121,16 +116,6 @@ __global__ void __launch_bounds__(kRowThreads, resident_threads<K, Form>() / kRo
   Arrays<K> arrays(job);
   const int whole_end = job.aligned ? tile.elements : 0;
   if (plan.skipped) return;
-#if AHEAD
-  if (kHasMask && (AHEAD == 2 || Form != RowForm::kPlain) && turn > 0)
-    for (int h = 0; h < 2; ++h)
-      if (own.bits >> 16 * h & 0xffff) {
-        const int64_t at = tile.start + own.first + 16 * h;
-        prefetch_sector(arrays.moments[0] + at);
-        prefetch_sector(arrays.moments[1] + at);
-        prefetch_sector(static_cast<float*>(arrays.grads) + at);
-      }
-#endif
 
   uint32_t words = __ballot_sync(kAllLanes, own.bits != 0);
   // Leaving out hidden words saves turns, but scatters each turn over memory.

@@ -3,7 +3,6 @@
 //
 // A kernel could reach the host itself, but it fills the link less well, and it holds all
 // multiprocessors while it waits, where the copy engines leave them to other streams.
-#include <cstdlib>
 #include <map>
 #include <numeric>
 
@@ -14,7 +13,8 @@ namespace fused_optim::cuda {
 namespace {
 
 constexpr int kSlots = 4;
-#define kSlotBytes (int64_t(atoi(getenv("SLOT_MB") ? getenv("SLOT_MB") : "16")) << 20)
+// Smaller slots spend more on the start of each copy, and larger ones on the first and last piece.
+constexpr int64_t kSlotBytes = 16 << 20;
 // Pieces are multiples of this many elements, which keeps all their arrays aligned.
 constexpr int64_t kUnit = 64 * kBlockSize;
 

@@ -3,12 +3,6 @@
 
 #include "core/update.h"
 
-#ifndef TURNS
-#define TURNS 8
-#define RESIDENT 640
-#define PREFETCH 0
-#define PACK 8
-#endif
 namespace fused_optim::cuda {
 
 template <class T, int N>

@@ -58,10 +58,10 @@ struct Table {
 cudaError_t fill_table(const Table& table, const Batch& batch, size_t first,
                        const Controls& controls, void* stream);
 
-// A traversal says how many tiles a job takes, and then runs a block for each tile of a table.
+// A traversal says how many blocks a job takes, and then runs those of a table. Most take one tile.
 struct Traversal {
-  int64_t (*count_tiles)(const Job& job);
-  cudaError_t (*launch)(const Batch& batch, const Table& table, uint32_t tiles, void* stream);
+  int64_t (*count_blocks)(const Job& job);
+  cudaError_t (*launch)(const Batch& batch, const Table& table, uint32_t blocks, void* stream);
 };
 
 // Null for a rule that goes by rows.

@@ -10,7 +10,7 @@ struct WarpShape {
   static constexpr int kWidest = larger(sizeof(typename K::Weight::Bits),
                                         K::kMoments > 0 ? sizeof(typename K::State::Bits) : 0);
   // 8-bit states take longer packs, to spread the work per block over more elements.
-  static constexpr int kPack = K::kBlockwise ? PACK : 16 / kWidest;
+  static constexpr int kPack = K::kBlockwise ? 8 : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
   // Threads whose interleaved elements are consecutive between them.
   static constexpr int kLanes = K::kBlockwise ? kBlockSize / kPack : kWarp;

@@ -21,7 +21,8 @@ const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by
 }  // namespace
 
 Step::Step(Request& request) : request_(request), rule_(request.rule), memo_(request) {
-  !request.rehearses&& memo_.still_holds() ? recall_jobs() : validate_jobs();
+  const bool is_known = !request.rehearses && memo_.still_holds();
+  is_known ? recall_jobs() : validate_jobs();
   if (rule_.second_pass >= 0) passes_.prepare(request);
   if (request.rehearses) return;
   for (DeviceWork& work : work_) work.launcher.allocate();
@@ -75,8 +76,8 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
               {},        {}};
   draft.job.size = param.numel * (param.is_complex() ? 2 : 1);
   draft.job.aligned = true;
-  draft.job.state_travels = parameter.group.offloads && !param.device.is_cpu() &&
-                            draft.job.size >= kShortestTraveller && !getenv("NO_TRAVEL");
+  draft.job.state_travels =
+      parameter.group.offloads && !param.device.is_cpu() && draft.job.size >= kShortestTraveller;
 
   add_weights_and_moments(draft);
   if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, param);

@@ -1,5 +1,6 @@
 """The code in the docs and the examples runs, and learns."""
 
+import os
 import re
 
 import pytest
@@ -60,6 +61,7 @@ def test_the_demo_follows_torch(device, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.callers
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")
 def test_a_pretrained_model_is_tuned_in_backward(device, tmp_path):
     (tmp_path / "text").write_text("The state lies in host memory. " * 4)
     arguments = ["--text", tmp_path / "text", "--tokens", 16, "--steps", 4, "--device", device]

@@ -128,12 +128,7 @@ class BackwardHandle:
         unproven = rehearse_step(optimizer, makes_state=self._is_first)
         self._is_first = False
         positions = {id(param): position for position, param in enumerate(params)}
-        overlap = (
-            Overlap()
-            if any(group.get("offload") for group in groups)
-            or __import__("os").environ.get("OVERLAP")
-            else None
-        )
+        overlap = Overlap() if any(group.get("offload") for group in groups) else None
         return _Round(positions, options_of(groups, optimizer._rule.group_keys), unproven, overlap)
 
     def _refuse_if_taken(self, param_id: int, what: str) -> None:
