@@ -41,7 +41,8 @@ Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, b
 // Only for capability 9.0. Both sizes of the operands are multiples of 8.
 Error multiply_symmetric(const SymmetricProduct& product, void* stream);
 
-// Lets kernels reach host memory at its own address. Unpinning waits for the device.
+// Lets kernels and copy engines reach host memory at its own address. Unpinning waits for the
+// device.
 Error pin(void* memory, int64_t bytes);
 Error unpin(void* memory);
 bool is_pinned(const void* address);

@@ -18,8 +18,7 @@ constexpr int64_t kSlotBytes = 16 << 20;
 // Pieces are multiples of this many elements, which keeps all their arrays aligned.
 constexpr int64_t kUnit = 64 * kBlockSize;
 
-// Each thread has its own for each GPU, since a stream that joins a graph's capture serves no
-// other.
+// One for each thread and GPU, since a stream that has joined a graph's capture serves no other.
 struct Link {
   cudaStream_t up = nullptr, down = nullptr;
   cudaEvent_t handover = nullptr, emptied[kSlots] = {};
@@ -91,8 +90,9 @@ class Pipeline {
     make(own.up, cudaStreamCreateWithFlags, cudaStreamNonBlocking);
     make(own.down, cudaStreamCreateWithFlags, cudaStreamNonBlocking);
     make(own.handover, cudaEventCreateWithFlags, cudaEventDisableTiming);
-    for (cudaEvent_t& event : own.emptied)
+    for (cudaEvent_t& event : own.emptied) {
       make(event, cudaEventCreateWithFlags, cudaEventDisableTiming);
+    }
     return own;
   }
 

@@ -89,6 +89,8 @@ const Group& GroupReader::read(const Object& dict, const Label& blank) {
     // timm's schedulers keep a number under this key, and apply it themselves.
     const Object scale = dict.find(kLrScale);
     last_.lr_scale = is_tensor(scale) ? scale : Object();
+    if (scale && !last_.lr_scale)
+      read_number(scale, labelled(blank, kLrScale.text), nullptr, claims_);
   }
   refuse_what_is_not_built(dict, blank);
   return last_;

@@ -106,6 +106,17 @@ def test_views_with_every_row_option_and_their_norm_follow_the_cpu(view, rows_fr
     assert_close(*(optimizer.grad_norm for optimizer in optimizers))
 
 
+@each_row_format
+@pytest.mark.parametrize("which", ["counters", "gaps", "lr_scale", "counters gaps lr_scale"])
+def test_the_kernel_for_the_usual_row_options_follows_the_cpu(which, dtype, options):
+    """A row as wide as a tile would send the whole launch to the general kernel."""
+    pair = on_both_devices(dtype, [(131, 1), (131, 3), (131, 45), (131, 4095)])
+    for param in (*pair[0][1:], *pair[1][1:]) if "gaps" in which else ():
+        param.data = VIEWS["columns"](param.data)
+    options = {**options, "bias_correction": "per_row"} if "counters" in which else options
+    step_rows(pair, "mask", scales_lr="lr_scale" in which, **options)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_lr_scale_and_the_masked_norm_follow_the_cpu(dtype):
     pair = on_both_devices(dtype, ROW_SHAPES)
@@ -114,7 +125,7 @@ def test_lr_scale_and_the_masked_norm_follow_the_cpu(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("count", [1, 32, 33, 1500])
+@pytest.mark.parametrize("count", [1, 32, 33, 1500, 8193])
 @pytest.mark.parametrize("masked", [False, True])
 def test_duplicates_have_the_sums_of_the_cpu(dtype, count, masked):
     # The last row is the most frequent, so its run crosses many chunks and ends with the entries.
@@ -185,3 +196,13 @@ def test_8_bit_blocks_that_take_several_turns_have_the_bits_of_the_cpu(size, off
         optimizer.step()
         found.append([param, optimizer.state[param]])
     assert_same_bits(*found)
+
+
+def test_the_counters_of_more_rows_than_one_pass_takes_advance_once():
+    param, mask = torch.zeros(600_001, device="cuda"), torch.rand(600_001, device="cuda") < 0.5
+    param.grad = torch.ones_like(param)
+    optimizer = optim.SelectiveAdam([param], 0.5, bias_correction="per_row")
+    for own in (mask, mask, ~mask):
+        optimizer.step(own)
+    assert torch.equal(optimizer.state[param]["row_step"], 1.0 + mask)
+    assert_close(param, -0.5 * (1.0 + mask), 1e-4)

@@ -18,6 +18,7 @@ from support import (
     randn,
     set_grads,
     snapshot,
+    train,
     twins,
 )
 from torch import nn
@@ -108,8 +109,12 @@ def test_a_bad_lr_scale_is_refused(scale):
 
 @pytest.mark.parametrize("scale", [[1.0, 0.0, 0.0], torch.ones(3).numpy(), "1"], ids=str)
 def test_an_lr_scale_that_would_be_ignored_is_refused(scale):
-    with pytest.raises(TypeError, match="lr_scale: expected a tensor"):
+    with pytest.raises(TypeError, match="lr_scale: expected a number or a tensor"):
         optim.SelectiveAdam([{"params": make_params("cpu", shapes=[(5, 3)]), "lr_scale": scale}])
+    optimizer = optim.SelectiveAdam(make_params("cpu", shapes=[(5, 3)]))
+    optimizer.param_groups[0]["lr_scale"] = scale
+    with pytest.raises(TypeError, match="lr_scale of group 0: expected a number or a tensor"):
+        train(optimizer, steps=1)
 
 
 VIEWS = {

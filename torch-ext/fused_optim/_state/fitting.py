@@ -85,37 +85,33 @@ class Fitter:
         is_due: Callable[[Tensor], bool] = _has_grad,
     ) -> dict[Tensor, Entry]:
         """New entries for those that are due, and whose state is missing or does not fit."""
-        fitted, unfit = {}, list(self._unfit(groups, state, is_due))
-        if new := [
-            (p, group) for _, p, group, layout in unfit if layout.offloads and not state.get(p)
-        ]:
-            with explaining_shortage(self.rule, groups):
-                pinned.expect_available(
-                    pinned_bytes(self.rule, [{**g, "params": [p]} for p, g in new])
-                )
-        for position, param, group, layout in unfit:
-            if pinned.is_capturing():
-                raise RuntimeError(
-                    "a CUDA graph would make new state at every replay: "
-                    "take one step before capturing"
-                )
+        unfit = list(self._unfit(groups, state, is_due))
+        if unfit and pinned.is_capturing():
+            raise RuntimeError(
+                "a CUDA graph would make new state at every replay: take one step before capturing"
+            )
+        for position, param, _, layout in unfit:
             entry, rows = state.get(param, {}), layout.row_steps
             # Code that rebuilds the state may have lost it, and a guess would be silently wrong.
             if rows and has_own_state(entry, self.rule) and rows.key not in entry:
                 subject = name("param", position)
                 raise ValueError(f"{subject}: expected the state {rows.key!r}, got {list(entry)}")
-            with explaining_shortage(self.rule, groups):
-                fitted[param] = self._fit(entry, param, group, layout, name, position)
-        return fitted
+        new = [{**g, "params": [p]} for _, p, g, own in unfit if own.offloads and not state.get(p)]
+        with explaining_shortage(self.rule, groups):
+            if new:
+                pinned.expect_available(pinned_bytes(self.rule, new))
+            return {
+                param: self._fit(state.get(param, {}), param, group, layout, name, position)
+                for position, param, group, layout in unfit
+            }
 
     def in_place(self, groups: Sequence[Group], state: dict[Tensor, Entry], name: Namer) -> None:
         """Converts the state that there is, one parameter at a time."""
-        for position, param, group, layout in self._unfit(groups, state, lambda _: True):
-            if has_own_state(state.get(param), self.rule) and not _was_widened(
-                state[param], param, layout
-            ):
-                with explaining_shortage(self.rule, groups):
-                    state[param] = self._fit(state[param], param, group, layout, name, position)
+        with explaining_shortage(self.rule, groups):
+            for position, param, group, layout in self._unfit(groups, state, lambda _: True):
+                entry = state.get(param, {})
+                if has_own_state(entry, self.rule) and not _was_widened(entry, param, layout):
+                    state[param] = self._fit(entry, param, group, layout, name, position)
 
     def _unfit(
         self,

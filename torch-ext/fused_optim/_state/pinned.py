@@ -1,4 +1,4 @@
-"""Host memory in which a GPU's kernels step a state, for `offload=True`.
+"""Host memory for the state of a GPU's parameter, with `offload=True`.
 
 torch's host allocator rounds sizes up to a power of two, and hands freed memory on without waiting
 for our kernels. So each tensor has a mapping of its own, which the library pins.
@@ -40,6 +40,7 @@ class _Mapping(mmap.mmap):
 
 
 _mappings: WeakValueDictionary[int, _Mapping] = WeakValueDictionary()
+_gpus: set[int] = set()  # that have had any
 # Unpinning waits for the GPU, which would spoil a graph that is being captured.
 _dropped: list[_Mapping] = []
 
@@ -63,7 +64,7 @@ def is_ours(tensor: Tensor) -> bool:
 
 def wait_for_steps() -> None:
     """The host must not touch pinned state while a kernel may still be stepping it."""
-    for gpu in {mapping.gpu for mapping in list(_mappings.values())}:
+    for gpu in list(_gpus) if _mappings else ():
         torch.cuda.synchronize(gpu)
 
 
@@ -90,5 +91,6 @@ def copy_of(value: Tensor, gpu: int) -> Tensor:
         raise Shortage(str(error)) from None
     mapping.gpu, mapping.process, mapping.address = gpu, os.getpid(), flat.data_ptr()
     _mappings[mapping.address] = mapping
+    _gpus.add(gpu)
     copy = flat.as_strided(shard.shape, shard.stride()).detach().copy_(shard)
     return copy if spec is None else wrap_shard(copy, spec, value.shape, value.stride())

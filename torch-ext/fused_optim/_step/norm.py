@@ -14,6 +14,7 @@ from .._types import Namer, Number
 from . import dispatch
 from .functional import expect_list
 from .request import name_in_lists
+from .rows import visible_part
 
 
 def grad_norm(grads: Sequence[Tensor]) -> Tensor:
@@ -26,7 +27,7 @@ def grad_norm(grads: Sequence[Tensor]) -> Tensor:
         grads: a list of tensors, which may be dense, sparse or DTensors.
     """
     expect_list("grads", grads)
-    grads = [_summed_values(grad) if grad.is_sparse else grad for grad in grads]
+    grads = [visible_part(grad, None) for grad in grads]
     if not _dtensor.has_dtensors(set(map(type, grads))):
         return local_norm(grads, None, name_in_lists)
     summed = [_sum_partials(grad) for grad in grads]
@@ -40,13 +41,6 @@ def local_norm(grads: Sequence[Tensor | None], grad_scale: Number | None, name: 
     if scale is not None and not isinstance(scale, Tensor):
         scale = torch.tensor(scale, dtype=torch.float64, device="cpu")
     return dispatch.norm([grad for grad in grads if grad is not None], scale)
-
-
-def _summed_values(sparse: Tensor) -> Tensor:
-    """Duplicates are added up in float32 at least."""
-    summed = sparse.to(torch.promote_types(sparse.dtype, torch.float32)).coalesce()
-    # torch.compile fails on a view of a sparse tensor.
-    return summed.values().detach()
 
 
 def _sum_partials(grad: Any) -> Tensor:

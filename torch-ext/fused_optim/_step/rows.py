@@ -32,9 +32,13 @@ def sorted_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     return rows.sort(stable=True)
 
 
-def to_dense(grad: Tensor) -> Tensor:
+def _summed(grad: Tensor) -> Tensor:
     """Duplicates are added up in float32 at least."""
-    return grad.to(_wide(grad.dtype)).coalesce().to_dense()
+    return grad.to(_wide(grad.dtype)).coalesce()
+
+
+def to_dense(grad: Tensor) -> Tensor:
+    return _summed(grad).to_dense()
 
 
 def spread_over_a_row(lr_scale: Tensor, param: Tensor, name: str) -> Tensor:
@@ -55,7 +59,7 @@ def spread_over_a_row(lr_scale: Tensor, param: Tensor, name: str) -> Tensor:
 def visible_part(grad: Any, mask: Any) -> Any:
     """A dense tensor with the norm of the visible rows, for a norm that is measured apart."""
     if grad is not None and grad.is_sparse:
-        grad = grad.to(_wide(grad.dtype)).coalesce()
+        grad = _summed(grad)
         # torch.compile fails on a view of a sparse tensor.
         rows, grad = grad.indices()[0].detach(), grad.values().detach()
         mask = mask.to(rows.device)[rows] if isinstance(mask, Tensor) else mask

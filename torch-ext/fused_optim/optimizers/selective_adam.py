@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, Literal
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from .._master_optimizer import MasterWeightOptimizer
 from .._optimizer import evaluate
 from .._step.functional import expect_list, refuse_negative, step_lists
-from .._types import Closure, Group, Masks, Number, Params
+from .._types import Closure, Masks, Number, Params
 
 
 def selective_adam(
@@ -134,18 +133,6 @@ class SelectiveAdam(MasterWeightOptimizer):
         offload: bool = False,
     ) -> None:
         super().__init__(params, _without_new_defaults(locals()))
-
-    def add_param_group(self, param_group: Group) -> None:
-        """Adds a group of parameters. Its options are checked first, and default to the class's.
-
-        Args:
-            param_group: a dict with "params", any of the constructor's options, and `lr_scale`.
-        """
-        scale = param_group.get("lr_scale") if isinstance(param_group, dict) else None
-        # A number is timm's, whose schedulers apply it.
-        if not (scale is None or isinstance(scale, (Tensor, Real))):
-            raise TypeError(f"lr_scale: expected a tensor, got {type(scale).__name__}")
-        super().add_param_group(param_group)
 
     def step(  # type: ignore[override]
         self,
