@@ -74,12 +74,7 @@ def measure(
         own, theirs = timing.in_alternation([our_step, step], device, rounds)
         our_times.wall.extend(own.wall)
         our_times.host.extend(own.host)
-        low, median, high = statistics.quantiles([b / a for a, b in zip(own.wall, theirs.wall)])
-        return {
-            **row_of(peer, step, theirs),
-            "ratio": median,
-            "quartiles": f"{low:.2f} to {high:.2f}",
-        }
+        return {**row_of(peer, step, theirs), **timing.ratio_of(theirs, own)}
 
     rows = [(peer, beside_ours(peer)) for peer in peers]
     times = our_times if our_times.wall else timing.in_alternation([our_step], device, rounds)[0]

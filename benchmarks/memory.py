@@ -20,7 +20,7 @@ from .cases import BF16, PRECISIONS, Case
 from .ours import optim
 from .peers import LR, installed
 from .report import Row, table
-from .timing import Rounds, Step, free_bytes, in_alternation, median_ms
+from .timing import Rounds, Step, free_bytes, in_alternation, median_ms, ratio_of
 
 ROUNDS = Rounds(repeats=3, steps=2)
 SMALL = PRECISIONS["master, int8"]
@@ -120,7 +120,7 @@ def training_step(
     own, *rest = in_alternation([step, *filter(None, [beside])], "cuda", ROUNDS)
     row["ms"] = statistics.median(own.wall)
     if rest:
-        row["ratio"] = statistics.median(a / b for a, b in zip(own.wall, rest[0].wall))
+        row |= ratio_of(own, rest[0])
     if name.startswith("ours, offloaded"):
         row["link_share"] = link_floor_ms(optimizer, bandwidth) / row["ms"]
     return row

@@ -48,6 +48,12 @@ def in_alternation(steps: Sequence[Step], device: str, rounds: Rounds) -> list[T
     return times
 
 
+def ratio_of(times: Times, to: Times) -> dict[str, float | str]:
+    """Of each round's two times, as the columns of a row."""
+    low, median, high = statistics.quantiles([a / b for a, b in zip(times.wall, to.wall)])
+    return {"ratio": median, "quartiles": f"{low:.2f} to {high:.2f}"}
+
+
 def median_ms(step: Step, device: str, rounds: Rounds) -> float:
     return statistics.median(in_alternation([step], device, rounds)[0].wall)
 

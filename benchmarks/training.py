@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from examples.gpt import GPT
 
 from .ours import optim
-from .timing import Rounds, median_ms
+from .timing import Rounds, Step, in_alternation, ratio_of
 
 
 class LoRA(nn.Module):
@@ -36,7 +37,7 @@ def _gpt2(lora: bool, context: int) -> nn.Module:
     return model
 
 
-def _step_ms(model: nn.Module, rows: Tensor, ours: bool, rounds: Rounds) -> float:
+def _training_step(model: nn.Module, rows: Tensor, ours: bool) -> Step:
     params, device = [p for p in model.parameters() if p.requires_grad], rows.device.type
     optimizer = (
         optim.AdamW(params, max_grad_norm=1.0) if ours else torch.optim.AdamW(params, fused=True)
@@ -51,7 +52,7 @@ def _step_ms(model: nn.Module, rows: Tensor, ours: bool, rounds: Rounds) -> floa
         optimizer.step()
         optimizer.zero_grad()
 
-    return median_ms(step, device, rounds)
+    return step
 
 
 def measure_training(device: str, rounds: Rounds) -> Iterator[dict[str, Any]]:
@@ -62,6 +63,9 @@ def measure_training(device: str, rounds: Rounds) -> Iterator[dict[str, Any]]:
         for batch in batches:
             rows = torch.randint(50257, (batch, context + 1), device=device)
             case = f"GPT-2 small{', LoRA' * lora}, {batch} x {context} tokens, clipped"
-            for name in ("ours", "torch fused"):
-                ms = _step_ms(model, rows, name == "ours", rounds)
-                yield {"section": "Training", "case": case, "optimizer": name, "ms": ms}
+            steps = [_training_step(model, rows, is_ours) for is_ours in (True, False)]
+            ours, theirs = in_alternation(steps, device, rounds._replace(steps=3))
+            row = {"section": "Training", "case": case}
+            yield {**row, "optimizer": "ours", "ms": statistics.median(ours.wall)}
+            theirs_ms = statistics.median(theirs.wall)
+            yield {**row, "optimizer": "torch fused", "ms": theirs_ms, **ratio_of(theirs, ours)}

@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -67,6 +67,12 @@ class _Round:
     elements: int = 0
     stream: torch.cuda.Stream | None = None  # that the bucket's gradients were made on
     backwards: set[int] = field(default_factory=set)  # whose end is awaited
+
+    def place_for_bucket(self) -> AbstractContextManager[Any]:
+        """FSDP2 delivers gradients on a stream of its own, and only there are they ready."""
+        if self.stream and self.overlap:
+            return self.overlap.beside(self.stream, [param.grad for param in self.bucket])
+        return torch.cuda.stream(self.stream) if self.stream else nullcontext()
 
 
 class BackwardHandle:
@@ -173,16 +179,12 @@ class BackwardHandle:
                     weakref.finalize(ending, self._join, now.overlap)
 
     def _flush(self, now: _Round) -> None:
-        """FSDP2 delivers gradients on a stream of its own, and only there are they ready."""
         optimizer = self._optimizer()
         # An interrupt between a step and the freeing of its gradients would have it taken twice.
         with self._lock, signals_held_back():
             if optimizer is None or not now.bucket:
                 return
-            place = torch.cuda.stream(now.stream) if now.stream else nullcontext()
-            if now.stream and now.overlap:
-                place = now.overlap.beside(now.stream, [param.grad for param in now.bucket])
-            with place:
+            with now.place_for_bucket():
                 self._step(optimizer, now.bucket, [now.positions[id(p)] for p in now.bucket])
             now.bucket, now.elements = [], 0
 

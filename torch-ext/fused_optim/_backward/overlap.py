@@ -13,7 +13,7 @@ from torch import Tensor
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """The link idles while a step's short kernels wait, so they go before backward's."""
-    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class Overlap:

@@ -88,7 +88,7 @@ def survey_of(
             continue
         recipe, own = recipe_of(group, number), []
         for position in positions:
-            param, sharding = params[position], shardings and shardings[position]
+            param, sharding = params[position], shardings[position] if shardings else None
             if not (sharding or position in stepped):
                 continue
             shape = sharding[0] if sharding else param.shape
