@@ -297,6 +297,30 @@ def test_what_would_not_arrive_is_refused_at_once(cls, options, error, message):
         optim.for_trainer(arguments(), cls, **options)
 
 
+def test_what_was_meant_for_another_optimizer_does_not_pass_in_silence():
+    with pytest.raises(ValueError, match="optim_args: SGD would not get 'momentum=0.9'"):
+        optim.for_trainer(arguments(optim_args="momentum=0.9"), optim.SGD)
+    with pytest.warns(UserWarning, match="AdamW takes the place of optim='adamw_8bit'"):
+        optim.for_trainer(arguments(optim="adamw_8bit"))
+
+
+def test_a_generator_of_names_for_adamw_serves_every_run():
+    factory, keywords = optim.for_trainer(arguments(), optim.Muon, adamw=iter(["mlp"]))
+    runs = [factory()(tiny_model(), **keywords) for _ in range(2)]
+    assert [len(run.param_groups[0]["params"]) for run in runs] == [4, 4]
+
+
+def test_muon_leaves_the_head_that_peft_has_copied_to_adamw():
+    import peft
+    from transformers import LlamaForSequenceClassification
+
+    model = LlamaForSequenceClassification(tiny_model().config)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+    groups = {group["name"]: dict(group["params"]) for group in optim.Muon.groups(model)}
+    assert [*groups["embeddings"]] == ["base_model.model.score.modules_to_save.default.weight"]
+    assert all("lora_" in name for name in groups["matrices"])
+
+
 def test_other_things_than_arguments_are_refused():
     with pytest.raises(TypeError, match="args: expected TrainingArguments, got dict"):
         optim.for_trainer({"learning_rate": LR})

@@ -525,13 +525,14 @@ def test_groups_keeps_what_is_no_hidden_matrix_from_muon():
         "attention_biases": holding(default=(2, 9)),
         "norm": torch.nn.LayerNorm([8, 4, 4]),
         "score": linear(),
+        "classifier": torch.nn.Sequential(linear(), torch.nn.Tanh(), linear()),
         "last": linear(),
         "inner": torch.nn.ModuleDict({"last": linear()}),
     }
     groups = optim.Muon.groups(torch.nn.ModuleDict(modules), adamw=["last"])
     assert {g["name"]: [name.split(".")[0] for name, _ in g["params"]] for g in groups} == {
-        "matrices": ["inner"],
-        "embeddings": ["lora_embedding_A", "score", "last"],
+        "matrices": ["classifier", "inner"],
+        "embeddings": ["lora_embedding_A", "score", "classifier", "last"],
         "vectors": ["ia3", "attention_biases", "norm", "norm"],
     }
 

@@ -44,12 +44,16 @@ def for_trainer(
     keeps its own three betas. The Trainer clips by `args.max_grad_norm`, as it always does.
 
     Args:
-        args: the `TrainingArguments` that the Trainer gets. They are not changed.
+        args: the very object that the Trainer keeps: its `TrainingArguments`, or for `SFTTrainer`
+            an `SFTConfig`. It is not changed.
         cls: one of this package's classes. Muon gets `Muon.groups` of the Trainer's model.
         **options: the other arguments of `cls`, and for Muon also `adamw` of `Muon.groups`. One
             that `args` sets is refused, and so is `max_grad_norm` unless that of `args` is 0.
     """
+    if isinstance(options.get("adamw"), Iterator):  # each run of the Trainer reads it anew
+        options["adamw"] = list(options["adamw"])
     keywords = _Keywords(args, cls, options)
+    _check_for_another_optimizer(args, cls)
     given = dict(keywords)
     if issubclass(cls, Muon):
         given.pop("adamw", None)
@@ -123,8 +127,8 @@ class _MuonFactory:
         groups = self._cls.groups(model, adamw=adamw)
         if not any(group.get("use_muon", True) for group in groups):
             raise ValueError(
-                "Muon found no trainable hidden matrix, so AdamW would step everything; "
-                "if FSDP1 has flattened the matrices, use FSDP2"
+                "Muon found no trainable hidden matrix, so AdamW would step everything; use AdamW, "
+                "or FSDP2 if FSDP1 has flattened the matrices"
             )
         return self._cls(groups, **options)
 
@@ -140,6 +144,21 @@ def _read(args: Any, fields: tuple[str, ...]) -> Any:
     # A YAML file may give an int, and Adam refuses betas that are not floats.
     values = tuple(float(getattr(args, field)) for field in fields)
     return values if len(values) > 1 else values[0]
+
+
+def _check_for_another_optimizer(args: Any, cls: type) -> None:
+    """A script that changes over may still ask for options, or for 8-bit states, in its old way."""
+    if getattr(args, "optim_args", None):
+        raise ValueError(
+            f"optim_args: {cls.__name__} would not get {args.optim_args!r}; "
+            "remove it, and pass those options to for_trainer"
+        )
+    chosen = getattr(args, "optim", "adamw_torch")
+    if (name := getattr(chosen, "value", chosen)) not in ("adamw_torch", "adamw_torch_fused"):
+        warnings.warn(
+            f"{cls.__name__} takes the place of optim={name!r}, and gets none of its options",
+            stacklevel=3,
+        )
 
 
 def _refuse_what_deepspeed_breaks(args: Any, cls: type, options: Mapping[str, Any]) -> None:

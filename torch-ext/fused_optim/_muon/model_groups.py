@@ -23,8 +23,8 @@ _FILTERS = (
 )
 # Parts of the names of tables that are bare parameters, such as a vision transformer's pos_embed.
 _TABLE_WORDS = ("embed", "_token", "_table", "pos_emb", "rel_pos", "A_log")
-# What transformers calls the head of a model that has no output embeddings.
-_HEAD_NAMES = ("classifier", "score")
+# What transformers calls the heads of models that have no output embeddings.
+_HEAD_NAMES = ("classifier", "score", "lm_head", "qa_outputs")
 
 
 def _named_by(model: nn.Module, wanted: Any) -> list[nn.Parameter]:
@@ -46,9 +46,12 @@ def _tables_and_heads(model: nn.Module) -> list[Tensor]:
     modules: list[Any] = []
     # Every module is asked, because DDP and torch.compile wrap the one that knows.
     for name, module in model.named_modules():
-        is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-        is_head = isinstance(module, nn.Linear) and name.rpartition(".")[2] in _HEAD_NAMES
-        modules += [module] * (is_table or is_head)
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            modules.append(module)
+        # A head may have hidden layers, or be PEFT's wrapper around a frozen and a trained copy.
+        if name.rpartition(".")[2] in _HEAD_NAMES:
+            layers = (own for own in module.modules() if isinstance(own, nn.Linear))
+            modules += [own for own in layers if own.weight.requires_grad][-1:]
         getters = (
             getattr(module, own, None) for own in ("get_output_embeddings", "get_classifier")
         )

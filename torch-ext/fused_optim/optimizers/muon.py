@@ -85,8 +85,10 @@ class Muon(DenseOptimizer):
     def groups(model: torch.nn.Module, *, adamw: Iterable[Any] = ()) -> list[Group]:
         """Named groups of a model's trainable parameters, to pass to `Muon`.
 
-        Muon gets "matrices", "filters" and "experts". AdamW gets "embeddings", which include the
-        head that `get_output_embeddings()` gives, and "vectors", which do not decay.
+        Muon gets "matrices", "filters" and "experts". AdamW gets "vectors", which do not decay, and
+        "embeddings". Those include the heads that `get_output_embeddings()` or `get_classifier()`
+        gives, and the last layer of a module named classifier, score, lm_head or qa_outputs. Each
+        group's "params" are (name, parameter) pairs.
 
         Args:
             model: any module. Call this after sharding it.
