@@ -120,11 +120,11 @@ const SharedKeys& shared_keys() {
   return keys;
 }
 
-const Declaration& find_rule(const Object& name) {
+const Declaration* find_rule(const Object& name) {
   const std::string wanted = name.str();
   for (const Declaration& rule : declarations()) {
-    if (wanted == rule.name) return rule;
-    if (rule.otherwise && wanted == rule.otherwise->name) return *rule.otherwise;
+    if (wanted == rule.name) return &rule;
+    if (rule.otherwise && wanted == rule.otherwise->name) return rule.otherwise.get();
   }
   Label{"rule"}.refuse("a name from the list of rules", name.repr());
 }

@@ -43,7 +43,8 @@ struct Declaration {
   std::unique_ptr<Declaration> otherwise{};
 };
 
-const Declaration& find_rule(const Object& name);
+// Never null. gcc would take a reference for one into the argument, and warn.
+const Declaration* find_rule(const Object& name);
 
 // All declarations and the constants of the formats, as JSON.
 std::string describe_rules();

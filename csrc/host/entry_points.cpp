@@ -57,13 +57,13 @@ Object norm(const Object& arguments) {
 // (rule, group) -> None, unless it refuses an option
 Object check_group(const Object& arguments) {
   Claims claims(false);
-  GroupReader(find_rule(arguments[0]), claims).read(arguments[1], {""});
+  GroupReader(*find_rule(arguments[0]), claims).read(arguments[1], {""});
   return Object::none();
 }
 
 // (rule, values, codes, scales, block_size, packs) -> None
 Object convert(const Object& arguments) {
-  convert_blocks(find_rule(arguments[0]), arguments[1], arguments[2], arguments[3],
+  convert_blocks(*find_rule(arguments[0]), arguments[1], arguments[2], arguments[3],
                  arguments[4].integer(), arguments[5].is_true());
   return Object::none();
 }

@@ -23,7 +23,7 @@ const Names& names() {
 }  // namespace
 
 Request::Request(const Object& request)
-    : rule(find_rule(request.attribute(names().rule))),
+    : rule(*find_rule(request.attribute(names().rule))),
       claims(!request.attribute(names().columns)),
       unscales(request.attribute(names().grad_scale)),
       allows_narrow_states(request.attribute(names().narrow_states).is_true()),
