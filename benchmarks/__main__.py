@@ -180,11 +180,10 @@ def main() -> None:
     results = {"environment": environment(args.device, bandwidth), "rows": rows}
     args.output.mkdir(parents=True, exist_ok=True)
     json_file = args.output / f"{args.device}.json"
-    try:
-        for row in measure_cases(cases, args, rounds, bandwidth):
-            rows.append(row)
-    finally:  # an interrupted run keeps what it has
-        json_file.write_text(json.dumps(results, indent=1))
+    for row in measure_cases(cases, args, rounds, bandwidth):
+        rows.append(row)
+        json_file.write_text(json.dumps(results, indent=1))  # a run that is killed keeps its rows
+    json_file.write_text(json.dumps(results, indent=1))  # with the launches
     write_report(json_file)
     print(f"{table(results)}\nSaved {json_file}, and a table and plots beside it")
     if torch.distributed.is_initialized():

@@ -174,13 +174,13 @@ def main() -> None:
         "8b": large_model,
     }
     args.output.mkdir(parents=True, exist_ok=True)
-    try:
-        for part in args.only:
-            rows.extend(parts[part](bandwidth))  # type: ignore[operator]
-            gc.collect()
-    finally:  # an interrupted run keeps what it has
-        (args.output / "memory.json").write_text(json.dumps(results, indent=1))
-        print(table(results))
+    for part in args.only:
+        for row in parts[part](bandwidth):  # type: ignore[operator]
+            rows.append(row)
+            # A run that is killed keeps its rows.
+            (args.output / "memory.json").write_text(json.dumps(results, indent=1))
+        gc.collect()
+    print(table(results))
 
 
 if __name__ == "__main__":

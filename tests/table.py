@@ -53,6 +53,11 @@ class Row(NamedTuple):
         return self.cls is not MuonOfAnyShape
 
     @property
+    def is_same_on_every_device(self):
+        """A row's own bias correction takes expm1 in float32, which CUDA rounds in its own way."""
+        return self.is_elementwise and self.options.get("bias_correction") != "per_row"
+
+    @property
     def formats(self):
         return ROW_FORMATS if self.by_rows else FORMATS
 

@@ -178,8 +178,8 @@ def test_symmetric_products_are_the_mirrored_lower_half(count, side, depth, kind
     right, own = (right, -1.5) if kind == "square" else (left, 0)
     out = torch.full((count, side, side), math.nan, device="cuda").half()
     products.by_kernel(left, right.mT, out, 0.01, own, 3.0)
-    exact = 0.01 * left.double() @ right.double().mT + 3 * torch.eye(side, device="cuda")
-    exact += own * left[..., :side].double()
+    out, left, right = (tensor.cpu().float() for tensor in (out, left, right))
+    exact = 0.01 * left @ right.mT + own * left[..., :side] + 3 * torch.eye(side)
     assert_close(out.tril(), exact.tril(), 1e-3)
     assert torch.equal(out, out.mT)
 

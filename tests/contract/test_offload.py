@@ -49,8 +49,8 @@ class Driver:
         del self.regions[address]
         self.real_unpin(gpu, address)
 
-    def wait(self, gpu):
-        self.waits += 1
+    def wait(self, gpu=None):
+        self.waits += gpu is not None  # the tests' own waits name none
 
     @property
     def bytes(self):

@@ -53,12 +53,8 @@ def test_a_nan_gradient_makes_a_nan_weight_and_spares_its_neighbours(device, opt
     )
 
 
-# A row's own bias correction takes expm1 in float32, which CUDA and C libraries round differently.
-SAME_ON_BOTH = [row for row in ALL if row.is_elementwise and row.label != "PerRowAdam"]
-
-
 @pytest.mark.cuda
-@each_format(SAME_ON_BOTH, lambda dtype, options: options)
+@each_format([row for row in ALL if row.is_same_on_every_device], lambda dtype, options: options)
 def test_cpu_and_cuda_give_the_same_bits(row, dtype, options):
     params = make_params("cpu", dtype, ROWS)
     pair = [row(own, **options) for own in (params, twins(params, device="cuda"))]

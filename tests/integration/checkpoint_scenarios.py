@@ -132,7 +132,8 @@ def resume(mesh, saved_on, row, name, route, is_same_mesh=False, options=None):
         assert_same_bits(found, expected)
     take_steps(optimizer, 2)
     weights = whole(exact_weights(optimizer))
-    if is_same_mesh or name in NOISELESS:
+    # Other meshes were saved on the CPU.
+    if is_same_mesh or (name in NOISELESS and (DEVICE == "cpu" or row.is_same_on_every_device)):
         assert_same_bits(weights, continued)
     assert relative_error(weights, continued) < (6e-3 if "stochastic" in name else 2e-3)
 

@@ -407,7 +407,12 @@ def run_recipe(block):
 RECIPES = [block for block in blocks_of(PAGE) if re.search(r"(?m)^\(?optimizer\b", block)]
 
 
-@pytest.mark.parametrize("block", RECIPES, ids=range(len(RECIPES)))
+def name_of(block):
+    """The last thing that it imports, or else its place."""
+    return (re.findall(r"import (?:\w+, )*(\w+)", block) or [str(RECIPES.index(block))])[-1]
+
+
+@pytest.mark.parametrize("block", RECIPES, ids=name_of)
 def test_a_recipe_of_the_page_steps_every_parameter(block):
     optimizer = run_recipe(block)["optimizer"]
     assert isinstance(optimizer, (optim.AdamW, optim.Muon))
