@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import traceback
 
 import pytest
 import torch
@@ -150,6 +151,23 @@ def test_offloaded_steps_beside_backward_end_with_it(fails):
     take_step(other, late, 1)
     assert all(map(torch.equal, weights, [layer.weight for layer in other.layers[1:]]))
     assert peak < (64 << 20) + 4 * weights[0].nbytes
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_finalizer_joins_the_steps_only_after_a_failure(fails, monkeypatch):
+    """A finalizer that ran after every backward would swallow a Ctrl-C that came during it."""
+    ((model, _optimizer), _), _ = pair(ADAMW, "cpu", offload=True)
+    callers = []
+
+    def join(_):
+        callers.append(any("weakref" in frame.filename for frame in traceback.extract_stack()))
+
+    monkeypatch.setattr(backward.Overlap, "join", join)
+    model.table.register_forward_hook(lambda *own: Slowly.apply(own[-1], True) if fails else None)
+    with pytest.raises(RuntimeError, match="a failure") if fails else contextlib.nullcontext():
+        model(0).backward()
+    gc.collect()
+    assert callers == [fails]
 
 
 def test_gradients_are_freed_as_backward_goes(device):

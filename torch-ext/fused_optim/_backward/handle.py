@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -174,9 +173,17 @@ class BackwardHandle:
             # A reentrant checkpoint runs a backward of its own.
             if (backward := backward_id()) >= 0 and backward not in now.backwards:
                 now.backwards.add(backward)
-                at_end_of_backward(ending := partial(self._drain, now))
-                if now.overlap:  # a backward that fails drops its callbacks without calling them
-                    weakref.finalize(ending, self._join, now.overlap)
+                self._drain_at_end(now)
+
+    def _drain_at_end(self, now: _Round) -> None:
+        def drain() -> None:
+            self._drain(now)
+            # Python ignores a finalizer's exceptions, so it would swallow a pending Ctrl-C.
+            after_a_failure.detach()
+
+        # A backward that fails drops its callbacks without calling them.
+        after_a_failure = weakref.finalize(drain, self._join, now.overlap)
+        at_end_of_backward(drain)
 
     def _flush(self, now: _Round) -> None:
         optimizer = self._optimizer()

@@ -99,9 +99,9 @@ def survey_of(
                 raise ValueError(f"{subject}: expected a real matrix, got {param.dtype}")
             if not sharding:
                 own.append((position, shape, param.device))
-            elif (
-                member := _sharded_member(position, recipe, sharding)
-            ).cut_dims or position in stepped:
+                continue
+            member = _sharded_member(position, recipe, sharding)
+            if member.cut_dims or position in stepped:
                 sharded.append(member)
         plain.append((recipe, tuple(own)))
     return Survey(tuple(plain), tuple(sharded), (_axis(replicas),) if replicas else ())
