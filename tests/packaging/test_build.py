@@ -22,7 +22,7 @@ def test_build_toml_lists_every_source():
     cpu, cuda = ({source.path for source in Config().sources(name)} for name in ("cpu", "cuda"))
     present = {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")}
     assert cuda == present | {str(path.relative_to(ROOT)) for path in ROOT.glob("torch-ext/*.*")}
-    assert cpu == {path for path in cuda if not path.startswith("csrc/cuda/")}
+    assert cpu == {path for path in cuda if not path.startswith(("csrc/cuda/", "csrc/hopper/"))}
     assert set(Config().sources("cpu")) <= set(Config().sources("cuda"))
 
 
