@@ -68,11 +68,11 @@ sanitize:
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(PYTEST) --capture=sys -m "$(QUICK) and not cuda" $(ARGS)
 
-# initcheck must see torch's kernels too, which write what ours read.
+# memcheck and initcheck must see torch's kernels too, which work in our buffers and views.
 OURS = --kernel-name kns=fused_optim
 sanitize-cuda: build
 	@$(NEEDS) test references-no-deps
-	for tool in "memcheck $(OURS)" "racecheck $(OURS)" "synccheck $(OURS)" initcheck; do \
+	for tool in memcheck "racecheck $(OURS)" "synccheck $(OURS)" initcheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		$(RUN) pytest tests/contract/test_every_kernel.py $(ARGS) || exit; \
 	done
