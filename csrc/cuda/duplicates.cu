@@ -18,9 +18,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t others = rows[other];
     before += (others < row) | ((others == row) & (other < entry));
   }
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    before += __shfl_xor_sync(kAllLanes, before, distance);
-  }
+  before = sum_over_warp(before);
   if (threadIdx.x % kWarp != 0) return;
   sorted[before] = row;
   order[before] = entry;

@@ -35,13 +35,20 @@ __device__ __forceinline__ void prefetch_sector(const void* address) {
 }
 constexpr int kSectorBytes = 64;
 
+// In a fixed order. The first lane gets the sum.
+template <class Number>
+__device__ Number sum_over_warp(Number value) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value += __shfl_down_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
 // In a fixed order. Every thread gets the sum, and a kernel calls this once.
 template <int Threads>
 __device__ double sum_over_block(double value) {
   __shared__ double warp_sums[Threads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value += __shfl_down_sync(kAllLanes, value, distance);
-  }
+  value = sum_over_warp(value);
   if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
   __syncthreads();
   double sum = warp_sums[0];

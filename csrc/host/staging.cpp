@@ -39,10 +39,10 @@ void* Staging::copy(const Tensor& tensor, int32_t dtype, Device device) {
   return data_of(dense);
 }
 
-void* Staging::zeroed_bytes(int64_t bytes, Device device) {
-  const Handle& zeros = copies_.emplace_back(allocate_bytes(bytes, device));
-  check(aoti_torch_zero_(zeros.get()), "clear a mask");
-  return data_of(zeros);
+void* Staging::zeroed_bytes(int64_t count, Device device) {
+  void* const data = bytes(count, device);
+  check(aoti_torch_zero_(copies_.back().get()), "clear a mask");
+  return data;
 }
 
 int64_t ArrayCopy::bytes() const {

@@ -18,7 +18,7 @@ class Staging {
   void* bytes(int64_t count, Device device) {
     return data_of(copies_.emplace_back(allocate_bytes(count, device)));
   }
-  void* zeroed_bytes(int64_t bytes, Device device);
+  void* zeroed_bytes(int64_t count, Device device);
 
  private:
   void* copy(const Tensor& tensor, int32_t dtype, Device device);

@@ -142,9 +142,9 @@ class BackwardHandle:
             name = optimizer._name_tensor("param", now.positions[param_id])
             raise RuntimeError(
                 f"step_in_backward: {name} {what} after it was stepped. Call step() after each "
-                "backward that is meant to step it, and put every other one inside `with "
-                "handle.accumulate():`. Parameters that checkpointed segments share need "
-                "use_reentrant=False"
+                "backward that is meant to step it. A backward that only adds to the gradients "
+                "belongs inside `with handle.accumulate():`. Parameters that checkpointed "
+                "segments share need use_reentrant=False"
             )
 
     def _on_gradient(self, param: Tensor) -> None:

@@ -20,7 +20,7 @@ class Overlap:
     """Backward runs at most one bucket ahead, which bounds the gradients that are held."""
 
     def __init__(self) -> None:
-        self._running: list[tuple[torch.cuda.Stream, torch.cuda.Event, list[Tensor | None]]] = []
+        self._running: tuple[torch.cuda.Stream, torch.cuda.Event, list[Tensor | None]] | None = None
 
     @contextmanager
     def beside(self, stream: torch.cuda.Stream, grads: list[Tensor | None]) -> Iterator[None]:
@@ -32,11 +32,11 @@ class Overlap:
                 yield
         finally:
             self.join()
-            self._running.append((stream, side.record_event(), grads))
+            self._running = stream, side.record_event(), grads
 
     def join(self) -> None:
         """The gradients' own stream waits for their step, and so may reuse their memory."""
-        while self._running:
-            stream, stepped, _ = self._running[0]
+        if self._running:
+            stream, stepped, _ = self._running
             stream.wait_event(stepped)
-            del self._running[0]
+            self._running = None
