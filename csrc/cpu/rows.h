@@ -1,7 +1,7 @@
 // The row traversal. Like traversals.h, it is compiled for each instruction set.
 #pragma once
 
-#include "core/row_states.h"
+#include "core/row_selection.h"
 #include "span.h"
 #include "tiles.h"
 
@@ -39,8 +39,8 @@ constexpr auto kOnes = [] {
   return ones;
 }();
 
-// `IsPlain` promises dense arrays and rows that all have the same plan. Narrow rows take a third
-// longer without that promise.
+// `IsPlain` promises dense arrays and one rate for all columns. Narrow rows take a third longer
+// without that promise.
 template <class K, bool IsPlain>
 FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const RowTile& tile) {
   using Real = typename K::Real;
@@ -58,13 +58,23 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
                      job.grad_strides.at(candidate, column), row * job.width + column};
   };
 
+  // Inside the main loop, these calls of libm would spill its registers and hold up its prefetches.
+  const float* steps = job.array<float>(kRowStep);
+  Real corrections[kMaxTileRows];
+  for (int listed = 0; steps && listed < count; ++listed) {
+    const int64_t row = selection.row(tile.first_candidate + visible[listed]);
+    corrections[listed] = tensor_plan.rule.row_correction(steps[row]);
+  }
+
+  const bool merges_rows = IsPlain && !steps;
   const int rows_ahead = tile.columns < 16 ? 48 : 12;
   const bool has_dense_rows =
       IsPlain || (job.weight_strides.column == 1 && job.state_strides.column == 1 &&
                   job.grad_strides.column == 1);
   for (int listed = 0, prefetched = 0, run; listed < count; listed += run) {
     run = 1;
-    while (IsPlain && listed + run < count && visible[listed + run] == visible[listed] + run) ++run;
+    while (merges_rows && listed + run < count && visible[listed + run] == visible[listed] + run)
+      ++run;
     // The processor prefetches inside a long run by itself.
     prefetched = larger(prefetched, listed + run);
     for (; prefetched < smaller(listed + run + rows_ahead, count); ++prefetched) {
@@ -74,7 +84,9 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
     }
 
     const int64_t row = selection.row(tile.first_candidate + visible[listed]);
-    const auto plan = IsPlain ? tensor_plan : RowStates<K>::of(job, row).plan(job, tensor_plan);
+    auto plan = tensor_plan;
+    if (steps) plan.rule.correct_by(corrections[listed]);
+    if constexpr (K::kHasRowSquares) plan.rule.row_square = job.array<Real>(kRowSquare)[row];
     const int64_t end = tile.first_column + run * tile.columns;
     const auto scales_at = [&](int64_t column) {
       return lr_scales ? lr_scales + column : kOnes<Real>.data();
@@ -100,8 +112,7 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   const auto plan = *static_cast<const PlanFor<K>*>(shared_plan);
   const RowTile tile = RowTile::at(job, uint32_t(index));
   if constexpr (!K::kHasRowSquares) {
-    if (!(job.arrays[kRowStep] || job.arrays[kLrScale] || job.arrays[kRowIndex] ||
-          job.is_strided)) {
+    if (!(job.arrays[kLrScale] || job.arrays[kRowIndex] || job.is_strided)) {
       return step_rows<K, true>(job, plan, tile);
     }
   }
