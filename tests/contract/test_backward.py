@@ -4,7 +4,6 @@ import contextlib
 import copy
 import gc
 import pickle
-import traceback
 
 import pytest
 import torch
@@ -27,6 +26,8 @@ from torch.utils.checkpoint import checkpoint
 backward = private_module("_backward.handle")
 ADAMW = BY_LABEL["AdamW"]
 NOISY = PRECISIONS["stochastic_int8"]
+# With offload, a full bucket is held until the next is full too.
+held_or_not = pytest.mark.parametrize("offload", [False, True], ids=["at once", "held"])
 
 
 @pytest.fixture(autouse=True)
@@ -95,10 +96,9 @@ def test_the_results_have_the_same_bits(device, row, dtype, options):
     assert_go_on_alike(runs, row)
 
 
-@pytest.mark.cuda
 @each([ADAMW, BY_LABEL["Muon"]])
-def test_with_offload(row):
-    runs, _ = pair(row, "cuda", **PRECISIONS["master_int8"])
+def test_with_offload(device, row):
+    runs, _ = pair(row, device, **PRECISIONS["master_int8"])
     runs[0][1].param_groups[0]["offload"] = True
     assert_go_on_alike(runs, row)
 
@@ -147,31 +147,33 @@ def test_offloaded_steps_beside_backward_end_with_it(fails):
     with pytest.raises(RuntimeError, match="a failure") if fails else contextlib.nullcontext():
         model(1, fails=fails).backward()
     peak = torch.cuda.max_memory_allocated() - before
-    weights = [layer.weight.detach().clone() for layer in model.layers[1:]]
+    weights = [layer.weight.detach().clone() for layer in model.layers]
+    waiting = 2 * fails  # the layer that fails, and the bucket that was held
+    unstepped = [layer.weight.detach().clone() for layer in other.layers[:waiting]]
     take_step(other, late, 1)
-    assert all(map(torch.equal, weights, [layer.weight for layer in other.layers[1:]]))
+    expected = unstepped + [layer.weight for layer in other.layers[waiting:]]
+    assert all(map(torch.equal, weights, expected))
     assert peak < (64 << 20) + 4 * weights[0].nbytes
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_finalizer_joins_the_steps_only_after_a_failure(fails, monkeypatch):
-    """A finalizer that ran after every backward would swallow a Ctrl-C that came during it."""
-    ((model, _optimizer), _), _ = pair(ADAMW, "cpu", offload=True)
-    callers = []
-
-    def join(_):
-        callers.append(any("weakref" in frame.filename for frame in traceback.extract_stack()))
-
-    monkeypatch.setattr(backward.Overlap, "join", join)
-    model.table.register_forward_hook(lambda *own: Slowly.apply(own[-1], True) if fails else None)
-    with pytest.raises(RuntimeError, match="a failure") if fails else contextlib.nullcontext():
-        model(0).backward()
-    gc.collect()
-    assert callers == [fails]
+@held_or_not
+def test_step_goes_on_after_a_backward_that_failed(device, offload):
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(4)))
+    runs, _ = pair(ADAMW, device, model=model, offload=offload)
+    x = torch.ones(32, dtype=BF16, device=device)
+    (model, early), (other, late) = runs
+    with pytest.raises(RuntimeError, match="a failure"):
+        model[1:](Slowly.apply(model[0](x), True)).sum().backward()
+    early.zero_grad()
+    early.step()
+    other[1:](other[0](x).detach()).sum().backward()
+    late.step()
+    assert_alike(runs)
 
 
-def test_gradients_are_freed_as_backward_goes(device):
-    ((model, optimizer), _), _ = pair(ADAMW, device)
+@held_or_not
+def test_gradients_are_freed_as_backward_goes(device, offload):
+    ((model, optimizer), _), _ = pair(ADAMW, device, offload=offload)
     held, before = [], snapshot(optimizer)[0]
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
@@ -183,9 +185,10 @@ def test_gradients_are_freed_as_backward_goes(device):
     assert sum(torch.equal(*own) for own in zip(before, params_of(optimizer))) <= 2 + 3
 
 
+@held_or_not
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(device, reentrant):
-    assert_go_on_alike(pair(ADAMW, device, model=Model(reentrant), **NOISY)[0])
+def test_activation_checkpointing(device, reentrant, offload):
+    assert_go_on_alike(pair(ADAMW, device, model=Model(reentrant), offload=offload, **NOISY)[0])
 
 
 def test_a_compiled_model_and_step():
@@ -238,8 +241,9 @@ def test_a_closure_and_a_parameter_that_joins_later(device):
     assert_go_on_alike(runs)
 
 
-def test_each_gradient_is_clipped_alone(device):
-    runs, _ = pair(BY_LABEL["SGD"], device, torch.float32, limit=0.4)
+@held_or_not
+def test_each_gradient_is_clipped_alone(device, offload):
+    runs, _ = pair(BY_LABEL["SGD"], device, torch.float32, limit=0.4, offload=offload)
     take_step(*runs[0], 0)
     model, optimizer = runs[1]
     model(0).backward()
@@ -291,8 +295,9 @@ def test_a_second_backward_is_refused_and_step_recovers(device):
     assert_go_on_alike(runs)
 
 
-def test_a_load_undoes_a_backward_that_failed(device):
-    runs, _ = pair(ADAMW, device)
+@held_or_not
+def test_a_load_undoes_a_backward_that_failed(device, offload):
+    runs, _ = pair(ADAMW, device, offload=offload)
     for run in runs:
         take_step(*run, 0)
     model, optimizer = runs[0]
@@ -328,9 +333,10 @@ def test_a_layer_that_reentrant_segments_share_is_refused(device):
         take_step(*runs[0], 0)
 
 
-def test_a_weight_that_backward_still_needs_is_refused(device):
+@held_or_not
+def test_a_weight_that_backward_still_needs_is_refused(device, offload):
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(device)
-    optimizer = optim.AdamW(model.parameters())
+    optimizer = optim.AdamW(model.parameters(), offload=offload)
     optimizer.step_in_backward(model)
     x = model[0](torch.ones(32, device=device)) @ model[1].weight.detach()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -25,7 +25,7 @@ from .._torch_internals import (
     local,
     spec_of,
 )
-from .overlap import Overlap
+from .overlap import HeldBucket
 from .refusals import (
     check_model,
     is_a_scaler_at_work,
@@ -60,18 +60,13 @@ class _Round:
     positions: dict[int, int]  # of each parameter, by its id
     options: list[dict[str, Any]]
     unproven: list[Tensor]  # their state was made in advance, and they may get no gradient
-    overlap: Overlap | None  # if a group offloads
+    offloads: bool
     taken: set[int] = field(default_factory=set)
     bucket: list[Tensor] = field(default_factory=list)
     elements: int = 0
-    stream: torch.cuda.Stream | None = None  # that the bucket's gradients were made on
+    held: HeldBucket | None = None  # the bucket before, if a group offloads
+    stream: torch.cuda.Stream | None = None  # that the buckets' gradients were made on
     backwards: set[int] = field(default_factory=set)  # whose end is awaited
-
-    def place_for_bucket(self) -> AbstractContextManager[Any]:
-        """FSDP2 delivers gradients on a stream of its own, and only there are they ready."""
-        if self.stream and self.overlap:
-            return self.overlap.beside(self.stream, [param.grad for param in self.bucket])
-        return torch.cuda.stream(self.stream) if self.stream else nullcontext()
 
 
 class BackwardHandle:
@@ -133,8 +128,8 @@ class BackwardHandle:
         unproven = rehearse_step(optimizer, makes_state=self._is_first)
         self._is_first = False
         positions = {id(param): position for position, param in enumerate(params)}
-        overlap = Overlap() if any(group.get("offload") for group in groups) else None
-        return _Round(positions, options_of(groups, optimizer._rule.group_keys), unproven, overlap)
+        offloads = any(group.get("offload") for group in groups)
+        return _Round(positions, options_of(groups, optimizer._rule.group_keys), unproven, offloads)
 
     def _refuse_if_taken(self, param_id: int, what: str) -> None:
         now, optimizer = self._round, self._optimizer()
@@ -169,44 +164,43 @@ class BackwardHandle:
             now.bucket.append(param)
             now.elements, now.stream = now.elements + param.numel(), stream
             if now.elements >= BUCKET_ELEMENTS:
-                self._flush(now)
+                step_or_hold = self._hold if now.offloads else self._flush
+                step_or_hold(now)
             # A reentrant checkpoint runs a backward of its own.
             if (backward := backward_id()) >= 0 and backward not in now.backwards:
                 now.backwards.add(backward)
-                self._drain_at_end(now)
-
-    def _drain_at_end(self, now: _Round) -> None:
-        def drain() -> None:
-            self._drain(now)
-            # Python ignores a finalizer's exceptions, so it would swallow a pending Ctrl-C.
-            after_a_failure.detach()
-
-        # A backward that fails drops its callbacks without calling them.
-        after_a_failure = weakref.finalize(drain, self._join, now.overlap)
-        at_end_of_backward(drain)
+                at_end_of_backward(lambda: self._drain(now))
 
     def _flush(self, now: _Round) -> None:
-        optimizer = self._optimizer()
         # An interrupt between a step and the freeing of its gradients would have it taken twice.
-        with self._lock, signals_held_back():
-            if optimizer is None or not now.bucket:
-                return
-            with now.place_for_bucket():
-                self._step(optimizer, now.bucket, [now.positions[id(p)] for p in now.bucket])
+        with signals_held_back():
+            if now.held:
+                now.bucket, now.held = now.held.release() + now.bucket, None
+            # FSDP2 delivers gradients on a stream of its own, and only there are they ready.
+            with torch.cuda.stream(now.stream) if now.stream else nullcontext():
+                self._step_bucket(now, now.bucket)
             now.bucket, now.elements = [], 0
 
-    def _join(self, overlap: Overlap | None) -> None:
-        if overlap:
-            with self._lock:
-                overlap.join()
+    def _hold(self, now: _Round) -> None:
+        """Steps the bucket that was held, and holds this one."""
+        with signals_held_back():
+            if held := now.held:
+                now.held = None
+                with held.beside_backward():
+                    self._step_bucket(now, held.release())
+            now.held = HeldBucket(now.bucket, now.stream)
+            now.bucket, now.elements = [], 0
 
     def _drain(self, now: _Round) -> None:
-        """Steps the bucket, and lets the current stream wait for all steps so far."""
+        """Steps all that was taken, and lets the current stream wait for it."""
         with self._lock:
             self._flush(now)
-            self._join(now.overlap)
             if now.stream and (own := torch.cuda.current_stream(now.stream.device)) != now.stream:
                 own.wait_stream(now.stream)
+
+    def _step_bucket(self, now: _Round, params: list[Tensor]) -> None:
+        if params and (optimizer := self._optimizer()):
+            self._step(optimizer, params, [now.positions[id(param)] for param in params])
 
     def _step(self, optimizer: FusedOptimizer, params: list[Tensor], positions: list[int]) -> None:
         for param in params:
@@ -219,7 +213,6 @@ class BackwardHandle:
     def abandon_round(self) -> None:
         """After a load, nothing of a failed backward counts, and its gradients are dropped."""
         if self._round and (optimizer := self._optimizer()):
-            self._join(self._round.overlap)
             optimizer.zero_grad()
         self._round = None
 

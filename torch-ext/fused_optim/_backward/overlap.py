@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 
 @functools.cache
@@ -16,27 +17,39 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-class Overlap:
-    """Backward runs at most one bucket ahead, which bounds the gradients that are held."""
+class HeldBucket:
+    """A full bucket whose step is launched only when the next one is full too.
 
-    def __init__(self) -> None:
-        self._running: tuple[torch.cuda.Stream, torch.cuda.Event, list[Tensor | None]] | None = None
+    The GPU lags behind the host, so there the step still runs beside the next bucket's backward.
+    But backward's stream can at once be told to wait for it. A backward that fails calls no hook,
+    and could otherwise leave a step running beside code that saves or loads the weights.
+    """
+
+    def __init__(self, params: list[Tensor], stream: torch.cuda.Stream | None) -> None:
+        """`stream` has made the gradients."""
+        self._params, self._grads = params, [param.grad for param in params]
+        self._stream, self._ready = stream, stream.record_event() if stream else None
+        # The rest of backward must take them for stepped, because it runs beside their step.
+        increment_version(params)
+        for param in params:
+            param.grad = None
+
+    def release(self) -> list[Tensor]:
+        """The parameters, with their gradients again."""
+        for param, grad in zip(self._params, self._grads):
+            param.grad = grad
+        return self._params
 
     @contextmanager
-    def beside(self, stream: torch.cuda.Stream, grads: list[Tensor | None]) -> Iterator[None]:
-        """Work inside follows what `stream` has so far, and may use `grads`, which it has made."""
-        side = _side_stream(stream.device)
-        side.wait_stream(stream)
+    def beside_backward(self) -> Iterator[None]:
+        """Work inside waits only for the gradients. What backward launches later waits for it."""
+        if self._stream is None or self._ready is None:
+            yield
+            return
+        side = _side_stream(self._stream.device)
+        side.wait_event(self._ready)
         try:
             with torch.cuda.stream(side):
                 yield
         finally:
-            self.join()
-            self._running = stream, side.record_event(), grads
-
-    def join(self) -> None:
-        """The gradients' own stream waits for their step, and so may reuse their memory."""
-        if self._running:
-            stream, stepped, _ = self._running
-            stream.wait_event(stepped)
-            self._running = None
+            self._stream.wait_stream(side)
