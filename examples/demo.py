@@ -81,10 +81,9 @@ def torch_muon(params: list[Tensor]) -> Step:
 
 
 def language_model(text: bytes, device: str) -> tuple[list[Tensor], Callable[[], Tensor]]:
-    model, rows = (
-        GPT(width=128, layers=3, heads=4, context=48).to(device),
-        as_rows(text, 48).to(device),
-    )
+    # Narrow, because torch's Muon multiplies in bfloat16, which is slow on a CPU with AVX2 alone.
+    model = GPT(width=64, layers=3, heads=4, context=48).to(device)
+    rows = as_rows(text, 48).to(device)
     return list(model.parameters()), lambda: model(rows[torch.randint(len(rows), (12,))])
 
 
@@ -155,9 +154,7 @@ def main() -> None:
     text = args.text.read_bytes() if args.text else language_reference()
 
     figure = Figure(figsize=(16, 4), layout="constrained")
-    print(
-        f"{'on ' + args.device:16}{'optimizer':20}{'first loss':>11}{'last loss':>11}{'step':>11}"
-    )
+    print(f"on {args.device:13}{'optimizer':20} {'first loss':>10} {'last loss':>10} {'step':>11}")
     for axes, (title, (task, steppers)) in zip(
         figure.subplots(1, len(COMPARISONS)), COMPARISONS.items()
     ):
@@ -167,7 +164,7 @@ def main() -> None:
             run = train(name, params, next_loss, stepper(params), args.steps)
             last = statistics.mean(run.losses[-10:])
             first, ms = run.losses[0], run.step_seconds * 1e3
-            print(f"{title:16}{name:20}{first:11.4f}{last:11.4f}{ms:8.3f} ms")
+            print(f"{title:16}{name:20} {first:10.4f} {last:10.4f} {ms:8.3f} ms")
             axes.plot(run.losses, style, label=name)
         axes.set(title=title, xlabel="step", ylabel="loss")
         axes.legend()
