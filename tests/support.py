@@ -145,7 +145,8 @@ def profiled(**options):
 def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):
     """A variable that is None is unset. By default the child can import these tests."""
     search_path = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = {"PYTHONPATH": os.pathsep.join(search_path), **env}
+    threads = str(torch.get_num_threads())  # this worker's share of the cores
+    env = {"PYTHONPATH": os.pathsep.join(search_path), "OMP_NUM_THREADS": threads, **env}
     result = subprocess.run(
         [python, *map(str, arguments)],
         cwd=cwd,
