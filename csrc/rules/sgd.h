@@ -18,22 +18,23 @@ struct Sgd : Rule {
   static constexpr std::array kStates{State{"momentum_buffer", State::kSigned, "momentum"}};
   static constexpr std::array kNotBuilt{"caution", "decoupled_weight_decay"};
 
-  Real lr, momentum, undamped, l2, step;
+  // These factors make the first step's buffer the gradient. A test for that in `apply` would be
+  // one more than gcc 14 moves out of a loop, and cost a sixth on AVX2.
+  Real lr, momentum, undamped, l2;
   Real look_ahead;  // the momentum with nesterov, and otherwise 0
 
   FO_INLINE Sgd(Now now, double momentum, double dampening, double weight_decay, bool nesterov)
       : lr(now.lr),
-        momentum(momentum),
-        undamped(1 - dampening),
+        momentum(now.step == 1 ? 0 : momentum),
+        undamped(now.step == 1 ? 1 : 1 - dampening),
         l2(weight_decay),
-        step(now.step),
         look_ahead(nesterov ? momentum : 0) {}
 
   FO_INLINE void apply(Real g, Real& p) const { p -= lr * with_decay(g, p); }
 
   FO_INLINE void apply(Real g, Real& p, Real& b) const {
     g = with_decay(g, p);
-    b = step == 1 ? g : momentum * b + undamped * g;
+    b = momentum * b + undamped * g;
     p -= lr * (look_ahead != 0 ? g + look_ahead * b : b);
   }
 
