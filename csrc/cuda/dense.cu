@@ -10,13 +10,19 @@ constexpr int kThreads = 128;
 template <class K>
 constexpr int kTileElements = kThreads / kWarp * WarpShape<K>::kElements;
 
-// 8-bit states are bound by arithmetic, a tenth of which would go to finding the task. So a block
-// steps several tiles in turn. They lie far apart, and many blocks go side by side through them,
-// because the memory serves neighbours faster. Such a group of blocks is a team.
+// Drawing noise for every stored value takes longer than the memory does, up to two moments.
 template <class K>
-constexpr int kTurns = K::kBlockwise ? 8 : 1;
+constexpr bool kIsBoundByNoise =
+    K::Weight::kId == StorageId::kStochasticBFloat16 &&
+    K::State::kId == StorageId::kStochasticBFloat16 && K::kMoments <= 2;
+
+// Where arithmetic bounds a step, a tenth of it would go to finding the task. So a block steps
+// several tiles in turn. They lie far apart, and many blocks go side by side through them, because
+// the memory serves neighbours faster. Such a group of blocks is a team.
 template <class K>
-constexpr int kAbreast = K::kBlockwise ? 1024 : 1;
+constexpr int kTurns = K::kBlockwise ? 8 : (kIsBoundByNoise<K> ? 4 : 1);
+template <class K>
+constexpr int kAbreast = K::kBlockwise ? 1024 : (kIsBoundByNoise<K> ? 256 : 1);
 template <class K>
 constexpr int kTeamTiles = kTurns<K> * kAbreast<K>;
 template <class K>
@@ -80,10 +86,12 @@ __global__ void __launch_bounds__(kThreads, resident_threads<K>() / kThreads)
   const auto plan = task.plan<PlanFor<K>>();
   const Arrays<K> arrays(job);
   const int64_t first = start_of_runs<K>(job);
-  if (plan.skipped || first >= job.size) return;
+  // With ||, the load of the size would wait for that of the plan.
+  if (plan.skipped | (first >= job.size)) return;
   prefetch_next_tasks<K>(table, task, job.size - first);
-  // 1,000 tiles ahead is slower than no prefetch.
-  if (kTurns<K> == 1) prefetch_tile(job, arrays, plan.averages, first + 128 * kTileElements<K>);
+  // Tiles of fewer arrays pass sooner. 1,000 tiles ahead is slower than no prefetch.
+  constexpr int kAhead = (K::kMoments > 1 ? 128 : 384) * kTileElements<K>;
+  if (kTurns<K> == 1) prefetch_tile(job, arrays, plan.averages, first + kAhead);
   visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, [&](auto access, bool inside) {
     if (kTurns<K> > 1) prefetch_tile(job, arrays, false, access.first + kTurnElements<K>);
     step_pack<true>(arrays, plan, access, inside);

@@ -184,15 +184,23 @@ def test_symmetric_products_are_the_mirrored_lower_half(count, side, depth, kind
     assert torch.equal(out, out.mT)
 
 
-@pytest.mark.parametrize("size", [2**20 + 1029, 2**23 + 2**20 + 1029])
+@pytest.mark.parametrize(
+    ("precision", "size"),
+    [
+        ("stochastic", 2**19 + 1029),
+        ("stochastic", 2**20 + 2**18 + 1029),
+        ("stochastic_int8", 2**20 + 1029),
+        ("stochastic_int8", 2**23 + 2**20 + 1029),
+    ],
+)
 @pytest.mark.parametrize("offset", [0, 1])
-def test_8_bit_blocks_that_take_several_turns_have_the_bits_of_the_cpu(size, offset):
+def test_blocks_that_take_several_turns_have_the_bits_of_the_cpu(precision, size, offset):
     weights, grad = torch.randn(2, size + 7).to(BF16)[:, : size + offset]
     found = []
     for device in ("cpu", "cuda"):
         param = weights.to(device, copy=True)[offset:]
         param.grad = grad[offset:].to(device)
-        optimizer = optim.AdamW([param], 0.2, ema_decay=0.5, **PRECISIONS["stochastic_int8"])
+        optimizer = optim.AdamW([param], 0.2, ema_decay=0.5, **PRECISIONS[precision])
         optimizer.step()
         found.append([param, optimizer.state[param]])
     assert_same_bits(*found)
