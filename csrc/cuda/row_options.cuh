@@ -77,12 +77,23 @@ class RowOptions {
     gap_ != 0 ? fragment.load(arrays, with_gaps, access) : fragment.load(arrays, access, access);
     fragment.load_grads(arrays, access);
     if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
+    // Reading the factors first lets those loads overlap with the others.
+    Real by_row[N], by_column[N];
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) by_row[i] = by_column[i] = 1;
+    if (counts_) {
+      FO_UNROLL
+      for (int i = 0; i < N; ++i) by_row[i] = of_row(tile_.row_of(first + i));
+    }
+    if (scales_) {
+      FO_UNROLL
+      for (int i = 0; i < N; ++i) by_column[i] = of_column(tile_.column_of(first + i));
+    }
     FO_UNROLL
     for (int i = 0; i < N; ++i) {
-      const int row = tile_.row_of(first + i);
       PlanFor<K> own = plan;
-      if (counts_) own.rule.correct_by(of_row(row));
-      if (scales_) own.rule.scale_lr(of_column(first + i - tile_.first_element_of(row)));
+      own.rule.correct_by(by_row[i]);
+      own.rule.scale_lr(by_column[i]);
       fragment.step_one(i, own, uint32_t(access.first) + i);
     }
     gap_ != 0 ? fragment.store(arrays, with_gaps, access) : fragment.store(arrays, access, access);

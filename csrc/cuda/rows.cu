@@ -36,6 +36,36 @@ __global__ void __launch_bounds__(kThreads) derive_masks(const Table table) {
   });
 }
 
+// In both of these, all loads come before the first store, which they would otherwise wait for.
+// Under a plain mask, the counters need not wait for the mask either.
+__device__ void advance_masked(float* steps, const uint8_t* mask, int64_t first, int64_t end) {
+  const int remaining = int(smaller<int64_t>(end - first, kCounterRows));
+  const Interleaved<kCounters, kThreads> access{first, remaining};
+  const auto visible = access.load(mask);
+  const auto before = access.load(steps);
+  FO_UNROLL
+  for (int i = 0; i < kCounters; ++i) {
+    if (visible.at[i]) steps[first + i * kThreads] = next_step(before.at[i]);
+  }
+}
+
+__device__ void advance_selected(float* steps, RowSelection selection, int64_t first, int64_t end) {
+  bool visible[kCounters];
+  float before[kCounters];
+  FO_UNROLL
+  for (int i = 0; i < kCounters; ++i) {
+    visible[i] = first + i * kThreads < end && selection.is_visible(first + i * kThreads);
+  }
+  FO_UNROLL
+  for (int i = 0; i < kCounters; ++i) {
+    if (visible[i]) before[i] = steps[selection.row(first + i * kThreads)];
+  }
+  FO_UNROLL
+  for (int i = 0; i < kCounters; ++i) {
+    if (visible[i]) steps[selection.row(first + i * kThreads)] = next_step(before[i]);
+  }
+}
+
 // For jobs whose rows have a counter and no other state. Blocks take the tasks in turn.
 template <class Plan>
 __global__ void __launch_bounds__(kThreads) advance_counters(const Table table) {
@@ -44,24 +74,13 @@ __global__ void __launch_bounds__(kThreads) advance_counters(const Table table) 
   if (task.plan<Plan>().skipped || !job.arrays[kRowStep]) return;
   const RowSelection selection = RowSelection::of(job);
   float* steps = job.array<float>(kRowStep);
-  const int64_t stride = int64_t(gridDim.x / table.count) * kCounterRows;
-  for (int64_t first = blockIdx.x / table.count * kCounterRows + threadIdx.x;
-       first < job.candidates; first += stride) {
-    // All loads come before the first store, which they would otherwise have to wait for.
-    bool visible[kCounters];
-    float before[kCounters];
-    FO_UNROLL
-    for (int i = 0; i < kCounters; ++i) {
-      visible[i] =
-          first + i * kThreads < job.candidates && selection.is_visible(first + i * kThreads);
-    }
-    FO_UNROLL
-    for (int i = 0; i < kCounters; ++i) {
-      if (visible[i]) before[i] = steps[selection.row(first + i * kThreads)];
-    }
-    FO_UNROLL
-    for (int i = 0; i < kCounters; ++i) {
-      if (visible[i]) steps[selection.row(first + i * kThreads)] = next_step(before[i]);
+  const int64_t end = job.candidates, stride = int64_t(gridDim.x / table.count) * kCounterRows;
+  for (int64_t first = blockIdx.x / table.count * kCounterRows + threadIdx.x; first < end;
+       first += stride) {
+    if (selection.mask && !selection.row_indices) {
+      advance_masked(steps, job.array<uint8_t>(kMask), first, end);
+    } else {
+      advance_selected(steps, selection, first, end);
     }
   }
 }

@@ -37,6 +37,9 @@ class RowTile {
   __device__ int row_of(int element) const { return whole_rows_in(columns_before + element); }
   __device__ int rows() const { return row_of(elements - 1) + 1; }
   __device__ int first_element_of(int row) const { return row * columns - columns_before; }
+  __device__ int column_of(int element) const {
+    return element - first_element_of(row_of(element));
+  }
 
  private:
   static_assert(kRowTileElements <= 1 << 14, "exact while count * columns < 2^31");
