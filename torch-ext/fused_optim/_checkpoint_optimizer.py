@@ -10,7 +10,7 @@ import torch
 
 from ._optimizer import FusedOptimizer
 from ._options import check_group
-from ._state import loading, pinned, saved_groups, saving
+from ._state import loading, pinned, saved_groups, saving, storage
 from ._state.layout import explaining_shortage
 from ._types import Group
 
@@ -61,12 +61,12 @@ class CheckpointOptimizer(FusedOptimizer):
         groups, readings, unowned = self._read_checkpoint(state_dict)
 
         others = [other for other in _ALL_OPTIMIZERS if other is not self]
-        own = loading.addresses(self.state.values())
+        own = storage.addresses(self.state.values())
         # The old state goes as the new one comes, so running out of memory leaves neither.
         self._record["refusal"] = _HALF_LOADED if self.state else self._record["refusal"]
         with explaining_shortage(self._rule, groups):
             state = loading.make_state(readings, self.state, others, self._record["was_captured"])
-        taken = loading.addresses(state.values()) - own
+        taken = storage.addresses(state.values()) - own
         self._record["borrowed"] += loading.borrowed_tensors(
             state_dict["state"].values(), taken, self._rule
         )
@@ -115,7 +115,7 @@ class CheckpointOptimizer(FusedOptimizer):
                     all_three = saved, group, asked
                     readings.append(loading.read_entry(adopted, param, self._rule, all_three, live))
             except (TypeError, ValueError) as error:
-                if isinstance(error, loading.LostInTemplate) and loading.shares_memory(entry, live):
+                if isinstance(error, loading.LostInTemplate) and storage.shares_memory(entry, live):
                     self._record["refusal"] = _HALF_LOADED
                 subject = (
                     f"group {number}" if entry is None else self._name_tensor("", len(readings))

@@ -17,6 +17,7 @@ from . import saved_groups
 from .conversion import Conversion, checked, is_packed, moments_in, step_in
 from .fitting import has_own_state
 from .layout import Layout, is_16_bit
+from .storage import address_of, addresses, shares_memory, unwrapped
 
 # A wrapper's entries are carried along, but these show that the state is another optimizer's.
 _KNOWN_STATES = {
@@ -29,16 +30,6 @@ _KNOWN_STATES = {
 class LostInTemplate(ValueError):
     """A distributed checkpoint fills the tensors of the optimizer that is to load it. It casts to
     their dtypes, and drops whatever that optimizer has no tensor for."""
-
-
-def addresses(entries: Iterable[Any]) -> set[int]:
-    values = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
-    tensors = (local(v) for v in values if isinstance(v, Tensor) and v.layout == torch.strided)
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
-
-
-def shares_memory(saved: Any, live: Any) -> bool:
-    return not addresses([saved]).isdisjoint(addresses([live]))
 
 
 def _refuse_losses(
@@ -90,6 +81,7 @@ def read_entry(
     rule = layout.rule
     if foreign := sorted(_KNOWN_STATES.intersection(entry).difference(rule.state_keys)):
         raise ValueError(f"expected no state {foreign}; is it from another optimizer?")
+    entry = {k: unwrapped(v) if k in rule.state_keys else v for k, v in entry.items()}
     if param.dtype != torch.bfloat16 and getattr(entry.get(RESIDUAL), "dtype", None) == param.dtype:
         # torch's optimizer has carried it along, and cast it.
         entry = {key: value for key, value in entry.items() if key != RESIDUAL}
@@ -140,7 +132,7 @@ def _convert(reading: Reading, old: Entry, in_use: set[int]) -> Entry:
 
     def may_keep(tensor: Tensor) -> bool:
         # Where there is an old state, copies take its place one by one, and cost no memory.
-        address = tensor.untyped_storage().data_ptr()
+        address = address_of(tensor)
         is_free = reading.is_ours and not own and address not in in_use
         return address in own or (is_free and not tensor.is_inference())
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import _native
 from .._torch_internals import local, spec_of, wrap_shard
+from .storage import address_of
 
 
 class Shortage(RuntimeError):
@@ -59,7 +60,7 @@ def gpu_of(param: Tensor) -> int | None:
 
 
 def is_ours(tensor: Tensor) -> bool:
-    return bool(_mappings) and local(tensor).untyped_storage().data_ptr() in _mappings
+    return bool(_mappings) and address_of(tensor) in _mappings
 
 
 def wait_for_steps() -> None:
