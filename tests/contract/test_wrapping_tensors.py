@@ -18,7 +18,7 @@ from support import (
     train,
     twins,
 )
-from table import ALL, each
+from table import ALL, DENSE, each
 from torch.utils._pytree import tree_map_only
 
 
@@ -59,6 +59,17 @@ def test_wrapping_weights_resume_and_leave_the_checkpoint_alone(device, row, off
     assert_same_bits(plain(params), params_of(expected))
     assert_same_bits(plain(resumed.state_dict()), expected.state_dict())
     assert_same_bits(plain(saved), before)
+
+
+@each(DENSE)
+def test_wrapping_states_convert_to_8_bits(device, row):
+    expected = row(make_params(device, shapes=ROWS))
+    wrapping = row([Wrapping(twin) for twin in twins(params_of(expected))])
+    train(expected, wrapping)
+    for optimizer in (expected, wrapping):
+        optimizer.param_groups[0]["state_dtype"] = "int8"
+    train(expected, wrapping)
+    assert_same_bits(plain(params_of(wrapping)), params_of(expected))
 
 
 @each(ALL)

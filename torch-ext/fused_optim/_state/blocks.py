@@ -62,7 +62,8 @@ def _empties(count: int, length: int, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
+    # `to` would keep a tensor's subclass, which the library cannot read.
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
 
 
 def pack(rule: Rule, param: Tensor, values: dict[State, Tensor], device: torch.device) -> Entry:
