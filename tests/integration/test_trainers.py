@@ -153,12 +153,12 @@ def assert_hyperparameters(trainer, expected):
 @pytest.mark.parametrize("cls", [optim.AdamW, optim.Muon], ids=["AdamW", "Muon"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("trl", [False, True], ids=["Trainer", "SFTTrainer"])
-def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(trl, lora, cls):
-    is_muon = cls is optim.Muon
+def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(device, trl, lora, cls):
+    is_muon, use_cpu = cls is optim.Muon, device == "cpu"
     options = {**SMALL_STATES, "adjust_lr_fn": "match_rms_adamw"} if is_muon else SMALL_STATES
 
     def run(resume=None):
-        args = arguments(trl, save_strategy="steps", save_steps=STEPS // 2)
+        args = arguments(trl, use_cpu=use_cpu, save_strategy="steps", save_steps=STEPS // 2)
         model = tiny_model(BF16, lora)
         if lora:
             recipe(PAGE, "keep_adapter_dtype")(model)
@@ -167,6 +167,7 @@ def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(trl, lo
     ours = run()
     optimizer = ours.optimizer.optimizer
     assert type(optimizer) is cls
+    assert {param.device.type for param in params_of(optimizer)} == {device}
     assert_hyperparameters(ours, {"adamw_betas": BETAS, "adamw_eps": EPS} if is_muon else ADAM)
     for entry in optimizer.state.values():
         assert "residual" in entry and torch.int8 in {value.dtype for value in entry.values()}
@@ -174,9 +175,9 @@ def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(trl, lo
         for group in optimizer.param_groups:
             assert {is_hidden_matrix(name) for name in group["param_names"]} == {group["use_muon"]}
 
-    model = tiny_model(lora=lora)
+    model = tiny_model(lora=lora).to(device)
     reference = TorchsMuonAndAdamW(model) if is_muon else None
-    theirs = trainer_for(model, arguments(trl), optimizers=(reference, None))
+    theirs = trainer_for(model, arguments(trl, use_cpu=use_cpu), optimizers=(reference, None))
     theirs.train()
     progress = losses_of(theirs)[0] - losses_of(theirs)[-1]
     assert progress > 0.2
@@ -476,24 +477,26 @@ def test_stepping_in_backward_has_the_bits_of_clipping_each_tensor():
             run(callback, **changes)
 
 
-def test_deepspeed_zero_on_two_ranks(tmp_path):
-    variables = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    output = torchrun(2, "integration.test_trainers", cwd=tmp_path, **variables).stdout
-    assert output.count("ZeRO follows torch") == 2
+def test_deepspeed_zero(device, tmp_path):
+    ranks, hidden = (2, {"CUDA_VISIBLE_DEVICES": ""}) if device == "cpu" else (1, {})
+    result = torchrun(
+        ranks, "integration.test_trainers", cwd=tmp_path, DS_ACCELERATOR=device, **hidden
+    )
+    assert result.stdout.count("ZeRO follows torch") == ranks
 
 
-def check_zero_on_this_rank():
+def check_zero_on_this_rank(device):
     import deepspeed
 
     # Plain gloo. DeepSpeed would otherwise compile collectives of its own.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("gloo")
+    deepspeed.init_distributed("gloo" if device == "cpu" else "nccl")
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     tokens = torch.randint(3, 12, (4, ranks, 4, 16), generator=torch.Generator().manual_seed(0))
 
-    theirs = tiny_model()
+    theirs = tiny_model().to(device)
     optimizer = torch.optim.AdamW(theirs.parameters(), lr=1e-3, eps=EPS)
-    for batch in tokens.flatten(1, 2):
+    for batch in tokens.flatten(1, 2).to(device):
         optimizer.zero_grad()
         theirs(batch, labels=batch).loss.backward()
         assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0) > 1
@@ -525,4 +528,4 @@ def check_zero_on_this_rank():
 
 
 if __name__ == "__main__":
-    check_zero_on_this_rank()
+    check_zero_on_this_rank(os.environ["DS_ACCELERATOR"])
