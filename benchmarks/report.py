@@ -49,7 +49,7 @@ def _plot_floor(rows: list[Row], title: str) -> Figure:
     cases = list(dict.fromkeys(row["case"] for row in rows))
     figure = Figure(figsize=(9, 1.5 + 0.2 * len(cases)), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip(dict.fromkeys(row["optimizer"] for row in rows), cycle("osD^v<>P*X")):
+    for name, marker in zip(dict.fromkeys(row["optimizer"] for row in rows), cycle("osD^v<>P*X+")):
         own = [row for row in rows if row["optimizer"] == name]
         shares = [100 * row["floor_share"] for row in own]
         axes.scatter(
