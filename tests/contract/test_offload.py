@@ -16,6 +16,7 @@ from support import (
     optim,
     params_of,
     private_module,
+    run_python,
     set_grads,
     snapshot,
     through_a_file,
@@ -343,6 +344,26 @@ def test_no_whole_state_is_ever_on_the_gpu(shape, most_bytes):
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
     optimizer.step()
     assert torch.cuda.max_memory_allocated() - before < most_bytes
+
+
+OUTLIVES_THE_PACKAGE = """
+import sys, torch
+from support import make_params, optim, private_module, train
+pinned, device = private_module("_state.pinned"), sys.argv[1]
+if device == "cpu":
+    pinned.gpu_of = lambda param: 0
+    private_module("_native").pin = torch.cuda.synchronize = lambda *_: None
+optimizer = optim.AdamW(make_params(device), offload=True)
+train(optimizer)
+assert pinned._mappings
+# Python empties the modules that are still held, the latest first.
+torch.held = optimizer, dict(sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_a_state_that_lives_until_the_exit_goes_silently(device):
+    assert "Traceback" not in run_python("-c", OUTLIVES_THE_PACKAGE, device).stderr
 
 
 def test_it_changes_nothing_for_cpu_parameters():

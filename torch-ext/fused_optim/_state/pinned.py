@@ -32,10 +32,12 @@ class _Mapping(mmap.mmap):
     gpu: int
     address = 0  # until it is pinned
     process: int
+    # At the interpreter's exit, this module's names may be gone before a mapping is.
+    _is_exiting = staticmethod(sys.is_finalizing)
 
     def __del__(self) -> None:
         # CUDA cannot be called in a forked child, and may be gone at the interpreter's exit.
-        if self.address and not sys.is_finalizing() and self.process == os.getpid():
+        if self.address and not self._is_exiting() and self.process == os.getpid():
             _dropped.append(self)
             _unpin_dropped()
 
