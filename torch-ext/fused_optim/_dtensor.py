@@ -93,22 +93,27 @@ def expect_placed_alike(
 _last_agreeing: list[list[Any]] = []
 
 
+def _layouts(specs: Sequence[Any], grads: Sequence[Any]) -> list[list[Any]]:
+    try:
+        return [[spec.mesh for spec in specs], [spec.placements for spec in specs]]
+    except AttributeError:
+        # A gradient without a spec is a plain tensor or None, and only the second always agrees.
+        absent = [grad is None for grad in grads]
+        return [[s and s.mesh for s in specs], [s and s.placements for s in specs], absent]
+
+
 def align_grads(params: Sequence[Tensor], grads: Sequence[Any], name: Namer) -> list[Any]:
     """The gradients, redistributed where they are not placed like their parameters."""
     specs, grad_specs, aligned = specs_of(params), specs_of(grads), list(grads)
     is_eager = not torch.compiler.is_compiling()
     if is_eager and all(map(is_, specs, grad_specs)):  # as under FSDP2
         return aligned
-    both = specs + grad_specs
-    found = [[spec and spec.mesh for spec in both], [spec and spec.placements for spec in both]]
-    # A gradient without a spec is a plain tensor or None, and only the second always agrees.
-    found.append([grad is None for grad in grads])
-    if is_eager and found == _last_agreeing:
-        return aligned
-    misplaced = _misplaced(grads, specs)
+    found = _layouts(specs + grad_specs, grads) if is_eager else None
+    misplaced = [] if found and found == _last_agreeing else _misplaced(grads, specs)
     if misplaced:
         refuse_partial(params, name)
-    elif is_eager:
+    elif found:
+        # Even if they were equal: other objects than the next step's are slow to compare.
         _last_agreeing[:] = found
     for index in misplaced:
         given, wanted = spec_of(grads[index]), specs[index]
