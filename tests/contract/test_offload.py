@@ -351,7 +351,7 @@ import sys, torch
 from support import make_params, optim, private_module, train
 pinned, device = private_module("_state.pinned"), sys.argv[1]
 if device == "cpu":
-    pinned.gpu_of = lambda param: 0
+    pinned.gpu_of = lambda param: None if param.is_meta else 0
     private_module("_native").pin = torch.cuda.synchronize = lambda *_: None
 optimizer = optim.AdamW(make_params(device), offload=True)
 train(optimizer)
