@@ -356,8 +356,8 @@ if device == "cpu":
 optimizer = optim.AdamW(make_params(device), offload=True)
 train(optimizer)
 assert pinned._mappings
-# Python empties the modules that are still held, the latest first.
-torch.held = optimizer, dict(sys.modules)
+# Python empties the modules that are still held, the latest first and sys last.
+sys.held, torch.held = dict(sys.modules), optimizer
 """
 
 
