@@ -298,6 +298,17 @@ def test_bfloat16_states_that_densification_made_float32_resume(device, row, wid
     assert_go_on_alike(original, resumed(original, row))
 
 
+@each(ALL)
+def test_float32_states_that_no_option_names_are_named_by_a_checkpoint(device, row):
+    original = trained(row, device)
+    for entry in original.state.values():
+        entry.update({key: entry[key].float() for key in row.moments})
+    del original.state[params_of(original)[0]]
+    other = resumed(original, row)
+    train(other, steps=1)
+    assert all(e[key].dtype == torch.float32 for e in other.state.values() for key in row.moments)
+
+
 @each(DENSE)
 def test_what_the_constructor_turned_on_stays_on(device, row):
     options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.5}

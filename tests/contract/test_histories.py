@@ -12,7 +12,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from routes import ROUTES
-from support import BF16, assert_same_bits, make_params, params_of, set_grads, snapshot, twins
+from support import (
+    BF16,
+    assert_same_bits,
+    make_params,
+    params_of,
+    set_grads,
+    snapshot,
+    train,
+    twins,
+)
 from table import ALL
 from torch import nn
 
@@ -66,7 +75,10 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
             stopped = copy.deepcopy(stopped)
         else:
             # Saving makes changed options take effect, so the twin that goes on saves too.
-            steady.state_dict()
+            for group, saved in zip(steady.param_groups, steady.state_dict()["param_groups"]):
+                # A checkpoint names float32 states even if no option does, and that then holds.
+                if group["state_dtype"] is None and saved["state_dtype"] == "float32":
+                    group["state_dtype"] = torch.float32
             if event == "reload":
                 stopped.load_state_dict(stopped.state_dict())
                 continue
@@ -74,4 +86,8 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
                 ROUTES[event].save(nn.ParameterList(params_of(stopped)), stopped, Path(folder))
                 stopped = build([nn.Parameter(torch.zeros_like(p)) for p in params])
                 ROUTES[event].load(nn.ParameterList(params_of(stopped)), stopped, Path(folder))
+    # A load widens every state at once, and a step only those that it uses. So this one uses all.
+    for group in (*steady.param_groups, *stopped.param_groups) if "momentum" in defaults else ():
+        group["momentum"] = 0.9
+    train(steady, stopped, steps=1)
     assert_same_bits(snapshot(stopped), snapshot(steady))
