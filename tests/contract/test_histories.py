@@ -87,7 +87,8 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
                 stopped = build([nn.Parameter(torch.zeros_like(p)) for p in params])
                 ROUTES[event].load(nn.ParameterList(params_of(stopped)), stopped, Path(folder))
     # A load widens every state at once, and a step only those that it uses. So this one uses all.
-    for group in (*steady.param_groups, *stopped.param_groups) if "momentum" in defaults else ():
-        group["momentum"] = 0.9
+    if "momentum" in defaults:
+        for group in steady.param_groups + stopped.param_groups:
+            group["momentum"] = 0.9
     train(steady, stopped, steps=1)
     assert_same_bits(snapshot(stopped), snapshot(steady))
