@@ -159,7 +159,9 @@ def run_python(*arguments, cwd=ROOT, python=sys.executable, check=True, **env):
     return result
 
 
-def torchrun(ranks, module, *arguments, **options):
+def torchrun(ranks, module, *arguments, device="cpu", **options):
+    # With a GPU in sight, torch would give each rank one of its own.
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     return run_python(
         *launcher,
@@ -171,5 +173,6 @@ def torchrun(ranks, module, *arguments, **options):
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
+        **hidden,
         **options,
     )

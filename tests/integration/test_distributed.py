@@ -16,15 +16,13 @@ def launch(tmp_path_factory):
         if ranks != 2:
             run("cpu", 2 if ranks == 4 else 4)  # saves the checkpoints
         if (device, ranks) not in results:
-            # With a GPU in sight, torch would give each rank one of its own.
-            hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
             results[device, ranks] = torchrun(
                 ranks,
                 "integration.run_scenarios",
+                device=device,
                 check=False,
                 SCENARIO_DEVICE=device,
                 SCENARIO_FOLDER=str(folder),
-                **hidden,
             )
         return results[device, ranks]
 

@@ -30,7 +30,7 @@ dist.destroy_process_group()
 import time; time.sleep(0.5)  # see the end of examples/fsdp.py
 """
     (tmp_path / "page.py").write_text(script_of(FOR_RANKS) + ending)
-    torchrun(2, "page", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    torchrun(2, "page", cwd=tmp_path)
 
 
 def test_no_page_has_python_that_is_not_run():
@@ -90,9 +90,7 @@ def test_the_study_of_small_row_states_learns():
 @pytest.mark.slow
 def test_the_fsdp_example_resumes_on_fewer_ranks(tmp_path):
     arguments = ["examples.fsdp", "--steps", 10, "--checkpoint", tmp_path]
-    first, second = (
-        torchrun(ranks, *arguments, CUDA_VISIBLE_DEVICES="").stdout for ranks in (2, 1)
-    )
+    first, second = (torchrun(ranks, *arguments).stdout for ranks in (2, 1))
     before, after = (
         re.search(r"step 10: loss (\S+),", first),
         re.search(r"step 20: loss (\S+),", second),

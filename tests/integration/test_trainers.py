@@ -478,9 +478,9 @@ def test_stepping_in_backward_has_the_bits_of_clipping_each_tensor():
 
 
 def test_deepspeed_zero(device, tmp_path):
-    ranks, hidden = (2, {"CUDA_VISIBLE_DEVICES": ""}) if device == "cpu" else (1, {})
+    ranks = 2 if device == "cpu" else 1
     result = torchrun(
-        ranks, "integration.test_trainers", cwd=tmp_path, DS_ACCELERATOR=device, **hidden
+        ranks, "integration.test_trainers", device=device, cwd=tmp_path, DS_ACCELERATOR=device
     )
     assert result.stdout.count("ZeRO follows torch") == ranks
 
@@ -488,7 +488,7 @@ def test_deepspeed_zero(device, tmp_path):
 def check_zero_on_this_rank(device):
     import deepspeed
 
-    # Plain gloo. DeepSpeed would otherwise compile collectives of its own.
+    # On the CPU, DeepSpeed would otherwise compile collectives of its own.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo" if device == "cpu" else "nccl")
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
