@@ -45,6 +45,9 @@ SAMPLES = {
         "Lion_int8": ("Lion", BF16, {**PRECISIONS["master_int8"], "ema_decay": 0.9}),
         "SGD_int8": ("SGD", torch.float32, {**PRECISIONS["int8"], "momentum": 0.9}),
         "Muon_int8": ("Muon", BF16, {**PRECISIONS["master_int8"], "offload": True}),
+        "bfloat16": ("AdamW", BF16, {}),
+        "float16": ("AdamW", torch.float16, {}),
+        "average": ("AdamW", torch.float32, {"ema_decay": 0.9}),
         "row_squares": (
             "SelectiveAdam",
             BF16,
@@ -69,13 +72,15 @@ def build(sample, device, mesh=None):
 
 
 def take_steps(optimizer, device):
-    """Returns the whole weights in float32."""
+    """Returns the whole weights in float32, and then AdamW's averages."""
     values = Values(device)
     for _ in range(3):
         for param in params_of(optimizer):
             param.grad = placed_like(param, values(param.shape, param.dtype).flip(0))
         optimizer.step()
     weights = exact_weights(optimizer)
+    if isinstance(optimizer, optim.AdamW):
+        weights += [entry["ema"].clone() for entry in optimizer.state.values() if "ema" in entry]
     return [w.full_tensor().cpu() if isinstance(w, DTensor) else w.cpu() for w in weights]
 
 
