@@ -15,7 +15,7 @@ from .workloads import WORKLOADS, Shape, frequent_ids, visible_sector_bytes
 F32, BF16 = torch.float32, torch.bfloat16
 
 PRECISIONS: dict[str, dict[str, Any]] = {
-    "stochastic": {"rounding": "stochastic"},
+    "nearest": {"rounding": "nearest"},
     "master": {"master_weights": True},
     "stochastic, int8": {"rounding": "stochastic", "state_dtype": torch.int8},
     "master, int8": {"master_weights": True, "state_dtype": torch.int8},

@@ -69,7 +69,7 @@ def offloaded_steps(bandwidth: float) -> Iterator[Row]:
 def _ours(model: nn.Module, in_backward: bool = False, **options: Any) -> Any:
     optimizer = optim.AdamW(model.parameters(), 1e-5, **SMALL, **options)
     if in_backward:
-        optimizer.step_in_backward(model)
+        optimizer.step_in_backward(model, max_param_grad_norm=None)
     return optimizer
 
 

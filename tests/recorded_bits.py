@@ -13,12 +13,29 @@ from functools import partial
 
 import numpy
 import torch
-from support import FLOATS, FORMATS, bits, optim
+from support import BF16, FLOATS, NEAREST, bits, optim
 
 SHAPES = [(), (0,), (7,), (33, 5), (4, 256), (3, 11000)]
 ROWS = [(70,), (70, 3), (70, 15, 3), (70, 600)]
 STEPS = 3
 FLOAT_STATES = ["step", "row_step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_avg_diff"]
+
+_STATES = [{"state_dtype": dtype} for dtype in (torch.float32, BF16, torch.int8)]
+_STOCHASTIC, _MASTER = {"rounding": "stochastic"}, {"master_weights": True}
+# As release 1 named them, where stores rounded to nearest by default.
+FORMATS = [
+    *((dtype, {}) for dtype in FLOATS),
+    (torch.float16, _STATES[0]),
+    *((torch.float32, states) for states in _STATES[1:]),
+    *((BF16, options) for options in (_STOCHASTIC, _MASTER, *_STATES)),
+    *((BF16, {**_STOCHASTIC, **states}) for states in _STATES[::2]),
+    *((BF16, {**_MASTER, **states}) for states in _STATES[1:]),
+]
+
+
+def rounding_for(*dtypes):
+    """Wider results are those of the default."""
+    return NEAREST if any(dtype.itemsize == 2 for dtype in dtypes) else {}
 
 
 class Values:
@@ -43,6 +60,7 @@ def run_class(name, options, dtype, values, clipped=False, layout=torch.clone):
     params = [layout(values(shape, dtype)) for shape in shapes]
     groups = [{"params": params[::2]}, {"params": params[1::2], "lr": 0.02, "seed": 5}]
     clipping = {"max_grad_norm": 60.0} if clipped else {}
+    options = {**rounding_for(dtype), **options}
     optimizer = getattr(optim, name)(groups, lr=0.01, weight_decay=0.1, **options, **clipping)
     for step in range(STEPS):
         for param in params:
@@ -63,6 +81,7 @@ def float_states(optimizer, params):
 
 def run_selective(correction, rows_from, options, dtype, values):
     params = [values(shape, dtype) for shape in ROWS]
+    options = {**rounding_for(dtype), **options}
     # With these betas, every C library rounds the rows' corrections alike.
     optimizer = optim.SelectiveAdam(
         params, 0.01, (0.9, 0.99), weight_decay=0.1, bias_correction=correction, **options
@@ -84,28 +103,28 @@ def run_function(function, states, dtype, state_dtype, values, shapes=SHAPES):
     counters = [torch.zeros((), device=values.device) for _ in params]
     for step in range(1, STEPS + 1):
         grads = [values(shape, state_dtype) for shape in shapes]
-        function(params, grads, moments, counters, step, values)
+        function(params, grads, moments, counters, step, values, **rounding_for(dtype, state_dtype))
     return [*params, *grads, *(state for own in moments for state in own), *counters]
 
 
-def fused_adamw(params, grads, states, counters, step, values):
+def fused_adamw(params, grads, states, counters, step, values, **options):
     optim.fused_adamw(
         params, grads, *[*states, []][:3], counters, len(states) == 3, 0.9, 0.99, 0.01, 0.1, 1e-8,
-        step == 2, grad_scale=0.75 if step == 3 else None,
+        step == 2, grad_scale=0.75 if step == 3 else None, **options,
     )  # fmt: skip
 
 
-def adan(params, grads, states, counters, step, values):
+def adan(params, grads, states, counters, step, values, **options):
     optim.adan(
         params, grads, *states, counters, beta1=0.98, beta2=0.92, beta3=0.99, lr=0.01,
-        weight_decay=0.1, eps=1e-8, no_prox=step == 2,
+        weight_decay=0.1, eps=1e-8, no_prox=step == 2, **options,
     )  # fmt: skip
 
 
-def selective_adam(params, grads, states, counters, step, values):
+def selective_adam(params, grads, states, counters, step, values, **options):
     optim.selective_adam(
         params, grads, *states, values.mask(70), step, [0.01, 0.02, 0.03, 0.04], 0.9, 0.99, 1e-8,
-        0.1, bias_correction=step != 2,
+        0.1, bias_correction=step != 2, **options,
     )  # fmt: skip
 
 
@@ -113,35 +132,39 @@ def adan_numbers(step):
     return 0.98, 0.92, 0.99, 0.02 * step, 0.08 * step, 0.1 * step, 0.01, 0.1, 1e-8, step == 2, 0.75
 
 
-def adan_multi_tensor(params, grads, states, counters, step, values):
-    optim.compat.adan_multi_tensor(0, None, [params, grads, *states], *adan_numbers(step))
+def adan_multi_tensor(params, grads, states, counters, step, values, **options):
+    optim.compat.adan_multi_tensor(
+        0, None, [params, grads, *states], *adan_numbers(step), **options
+    )
 
 
-def adan_single_tensor(params, grads, states, counters, step, values):
+def adan_single_tensor(params, grads, states, counters, step, values, **options):
     for param, *others in zip(params, grads, *states):
-        optim.compat.adan_single_tensor(param, param, *others, *adan_numbers(step))
+        optim.compat.adan_single_tensor(param, param, *others, *adan_numbers(step), **options)
 
 
-def easyvolcap(params, grads, states, counters, step, values):
+def easyvolcap(params, grads, states, counters, step, values, **options):
     grads[-1][:, ::3] = 0
     for tensors in zip(params, grads, *states, counters):
-        optim.compat.adam(*tensors, 0.9, 0.99, 0.01, 1e-8)
-        optim.compat.fused_adam(*tensors, 0.9, 0.99, 0.01, 1e-8)
+        optim.compat.adam(*tensors, 0.9, 0.99, 0.01, 1e-8, **options)
+        optim.compat.fused_adam(*tensors, 0.9, 0.99, 0.01, 1e-8, **options)
     optim.compat.single_tensor_adam(
         params, grads, *states, [], counters, None, None, amsgrad=False, has_complex=False,
         beta1=0.9, beta2=0.99, lr=0.01, weight_decay=0.1, eps=1e-8, maximize=True,
-        capturable=False, differentiable=False,
+        capturable=False, differentiable=False, **options,
     )  # fmt: skip
 
 
 def run_motif_and_inria(dtype, values):
     params, state = [values(shape, dtype) for shape in ROWS], {}
     group = {"params": params, "lr": 0.01, "weight_decay": 0.1}
-    inria = optim.compat.SparseGaussianAdam(params, 0.01, 1e-15)
+    inria = optim.compat.SparseGaussianAdam(params, 0.01, 1e-15, **rounding_for(dtype))
     for _ in range(STEPS):
         for param in params:
             param.grad = values(param.shape, dtype)
-        optim.compat.step_adamw(state, {**group, "adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8})
+        optim.compat.step_adamw(
+            state, {**group, "adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}, **rounding_for(dtype)
+        )
         inria.step(values.mask(70), 70)
     return [*params, *(state[p]["moment2"] for p in params), *float_states(inria, params)]
 

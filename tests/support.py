@@ -27,22 +27,24 @@ SHAPES = [(), (0,), (1,), (7,), (33, 5), (1024,), (5123,), (3, 11000)]
 ROWS = [(7,), (33, 5), (700, 3)]
 BF16 = torch.bfloat16
 
+NEAREST = {"rounding": "nearest"}
 PRECISIONS = {
-    "stochastic": {"rounding": "stochastic"},
+    "stochastic": {},
     "master": {"master_weights": True},
     "float32_states": {"state_dtype": torch.float32},
-    "bfloat16_states": {"state_dtype": torch.bfloat16},
     "int8": {"state_dtype": torch.int8},
-    "stochastic_float32": {"rounding": "stochastic", "state_dtype": torch.float32},
-    "stochastic_int8": {"rounding": "stochastic", "state_dtype": torch.int8},
     "master_bfloat16": {"master_weights": True, "state_dtype": torch.bfloat16},
     "master_int8": {"master_weights": True, "state_dtype": torch.int8},
+    "nearest": NEAREST,
+    "nearest_float32": {**NEAREST, "state_dtype": torch.float32},
+    "nearest_bfloat16": {**NEAREST, "state_dtype": torch.bfloat16},
+    "nearest_int8": {**NEAREST, "state_dtype": torch.int8},
 }
 # Every pair of weight and state storage that the classes reach, and those of SelectiveAdam.
 FORMATS = [
-    *((dtype, {}) for dtype in FLOATS),
-    (torch.float16, PRECISIONS["float32_states"]),
-    *((torch.float32, PRECISIONS[name]) for name in ("bfloat16_states", "int8")),
+    *((dtype, {}) for dtype in (torch.float32, torch.float16, torch.float64)),
+    *((torch.float16, PRECISIONS[name]) for name in ("nearest", "nearest_float32")),
+    *((torch.float32, {"state_dtype": dtype}) for dtype in (torch.bfloat16, torch.int8)),
     *((torch.bfloat16, options) for options in PRECISIONS.values()),
 ]
 ROW_FORMATS = [

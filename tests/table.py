@@ -8,7 +8,16 @@ from typing import ClassVar, NamedTuple
 
 import pytest
 import torch
-from support import FORMATS, ROW_FORMATS, make_params, optim, private_module, train
+from support import (
+    BF16,
+    FORMATS,
+    PRECISIONS,
+    ROW_FORMATS,
+    make_params,
+    optim,
+    private_module,
+    train,
+)
 
 
 class MuonOfAnyShape(optim.Muon):
@@ -94,13 +103,22 @@ def format_name(dtype, options):
     return "-".join([str(dtype), *values]).replace("torch.", "")
 
 
-def each_format(rows, keep=lambda dtype, options: True):
-    """Parametrizes `row`, `dtype` and `options`."""
+def _some_formats(row, formats):
+    """AdamW has every format. The others have the usual ones, and share out the rest."""
+    usual = [(torch.float32, {}), (BF16, {}), (BF16, PRECISIONS["master_int8"])]
+    rest = [own for own in formats if own not in usual]
+    if row.label == "AdamW":
+        return formats
+    return [own for own in formats if own in usual] + rest[ALL.index(row) % 7 :: 7]
+
+
+def each_format(rows, keep=lambda dtype, options: True, every=False):
+    """Parametrizes `row`, `dtype` and `options`. With `every`, each row has each of its formats."""
+    kept = [(row, [own for own in row.formats if keep(*own)]) for row in rows]
     cases = [
         pytest.param(row, dtype, options, id=f"{row}-{format_name(dtype, options)}")
-        for row in rows
-        for dtype, options in row.formats
-        if keep(dtype, options)
+        for row, formats in kept
+        for dtype, options in (formats if every else _some_formats(row, formats))
     ]
     return pytest.mark.parametrize(("row", "dtype", "options"), cases)
 

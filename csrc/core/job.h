@@ -17,6 +17,7 @@ enum Array {
   kRowStep,
   kMask,
   kRowIndex,
+  kRepeats,  // the step that a function was last given, and how often in a row before that
   kArrayCount,
   // Rows have no 8-bit moments, so these take the places of the scales.
   kRowSquare = kScale,
@@ -50,6 +51,7 @@ struct Job {
   uint32_t first_element;  // of a slice in its tensor, modulo 2^32
   Source step_source;
   bool counts_steps;
+  bool is_idle;  // it has no gradient, so only its average moves
   bool narrow_grad;
   bool aligned;       // all element arrays start on 16 bytes
   bool derives_mask;  // the mask starts at zero, and a nonzero gradient sets it

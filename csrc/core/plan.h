@@ -23,6 +23,21 @@ FO_INLINE double clip_factor(double limit, double norm) {
   return norm <= limit ? 1 : limit / norm;  // a NaN norm spreads, as in clip_grad_norm_
 }
 
+FO_INLINE double average_decay(const Settings& settings, double step) {
+  if (settings[kEmaWarmup] == 0) return settings[kEmaDecay];
+  return step <= 1 ? 0 : smaller(settings[kEmaDecay], step / (9 + step));
+}
+
+// A caller that always gives the same step would otherwise get the same noise for ever.
+FO_INLINE uint64_t fresh_noise_stream(const Job& job, double step) {
+  double* repeats = static_cast<double*>(job.arrays[kRepeats]);
+  if (!repeats) return job.noise_stream;
+  repeats[1] = repeats[0] == step ? repeats[1] + 1 : 0;
+  repeats[0] = step;
+  // With its size, a tensor that densification has made anew does not start the same noise again.
+  return job.noise_stream + uint64_t(repeats[1]) * mix64(job.size);
+}
+
 template <class AnyRule>
 constexpr int kClipGuardIndex = index_of_option<AnyRule>(AnyRule::kClipGuard);
 template <class AnyRule>
@@ -34,8 +49,8 @@ struct Plan {
   Real grad_factor;  // unscaling, clipping and maximize in one
   Real unscale;
   NoiseKey noise;
-  float average_rate;  // 1 - ema_decay
-  bool skipped;
+  float average_rate;  // 1 - the decay
+  bool skipped;  // the weights and moments stay as they are
   bool writes_grad;
   bool averages;
 
@@ -56,11 +71,11 @@ struct Plan {
                       std::make_index_sequence<kOptionCount<AnyRule>>()),
             Real(has_gradient ? unscale * clip * (settings[kMaximize] != 0 ? -1 : 1) : 1),
             Real(unscale),
-            noise_key(job.noise_stream, step, job.first_element),
-            float(1 - settings[kEmaDecay]),
-            skipped,
+            noise_key(fresh_noise_stream(job, step), step, job.first_element),
+            float(1 - average_decay(settings, step)),
+            skipped || job.is_idle,
             has_gradient && controls.unscales,
-            job.arrays[kAverage] != nullptr};
+            job.arrays[kAverage] && !skipped};
   }
 
  private:

@@ -28,7 +28,8 @@ constexpr std::array kSharedOptions{
     optional_number("max_grad_norm", {0, NAN, "a number >= 0"}),
     on_off("skip_nonfinite"),
     optional_number("ema_decay", {0, 1 + DBL_EPSILON, "a number in [0, 1]"}),
-    choice("rounding", {"nearest", "stochastic"}),
+    on_off("ema_warmup", true),
+    choice("rounding", {"stochastic", "nearest"}),
     on_off("master_weights"),
     choice("state_dtype", {"None", "float32", "bfloat16", "int8"})};
 enum SharedOption {
@@ -37,12 +38,14 @@ enum SharedOption {
   kMaxGradNorm,
   kSkipNonfinite,
   kEmaDecay,
+  kEmaWarmup,
   kRounding,
   kMasterWeights,
   kStateDtype,
   kFirstOwnOption
 };
 static_assert(kSharedOptions.size() == kFirstOwnOption);
+enum class Rounding { kStochastic, kNearest };
 enum class StateDtype { kAsTheyCome, kFloat32, kBFloat16, kInt8 };
 
 constexpr int kMostSettings = kFirstOwnOption + Rules::kMostOptions;

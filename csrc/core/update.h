@@ -79,7 +79,7 @@ FO_INLINE Stored<K> round_to_store(const Element<K>& element, NoiseKey key, uint
   FO_UNROLL
   for (int k = 0; k < K::kMoments; ++k) {
     const auto value = element.moments[k];
-    const auto kept = K::kSquared >> k & 1 ? keep_above_zero<MomentStorage<K>>(value) : value;
+    const auto kept = K::kSquared >> k & 1 ? keep_in_range<MomentStorage<K>>(value) : value;
     stored.moments[k] = MomentStorage<K>::store(kept, moment_noise(key, index, k));
   }
   return stored;

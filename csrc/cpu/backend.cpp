@@ -75,7 +75,8 @@ void step_with(Batch& batch, const Controls& controls, Threads threads,
     Job& job = jobs[i];
     plans.push_back(Plan::make(job, *batch.settings[i], controls));
     const int64_t tiles = prepare ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
-    queue.add(plans[i].skipped ? 0 : tiles, prepare ? job.candidates * job.width : job.size);
+    const bool has_work = !plans[i].skipped || plans[i].averages;
+    queue.add(has_work ? tiles : 0, prepare ? job.candidates * job.width : job.size);
     has_row_work |= job.derives_mask || job.arrays[kRowStep] || job.arrays[kRowSquare];
   }
   if (prepare && has_row_work) {

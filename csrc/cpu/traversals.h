@@ -38,7 +38,7 @@ FO_TARGET void dense_tile(const Job& shared_job, const void* shared_plan, int64_
   const Job job = shared_job;
   const auto plan = *static_cast<const PlanFor<K>*>(shared_plan);
   const int64_t first = tile * kTileElements, end = smaller(first + kTileElements, job.size);
-  step_elements<K>(job, plan, first, end);
+  if (!plan.skipped) step_elements<K>(job, plan, first, end);
   // The tile's weights are still in the cache.
   if (plan.averages) {
     update_average(weights_from<K>(job, SpanStart::dense(first)), end - first, plan.average_rate,

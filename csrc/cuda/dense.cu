@@ -87,7 +87,10 @@ __global__ void __launch_bounds__(kThreads, resident_threads<K>() / kThreads)
   const Arrays<K> arrays(job);
   const int64_t first = start_of_runs<K>(job);
   // With ||, the load of the size would wait for that of the plan.
-  if (plan.skipped | (first >= job.size)) return;
+  if (plan.skipped | (first >= job.size)) {
+    if (plan.averages && first < job.size) average_runs<K>(task);
+    return;
+  }
   prefetch_next_tasks<K>(table, task, job.size - first);
   // Tiles of fewer arrays pass sooner. 1,000 tiles ahead is slower than no prefetch.
   constexpr int kAhead = (K::kMoments > 1 ? 128 : 384) * kTileElements<K>;

@@ -47,11 +47,13 @@ using RowFormats = FormatList<
     Format<Float64,            Float64,            Float64>,
     Format<Float16,            Float16,            Float16>,
     Format<Float16,            Float32,            Float16>,
+    Format<StochasticFloat16,  StochasticFloat16,  Float16>,
+    Format<StochasticFloat16,  Float32,            Float16>,
     Format<BFloat16,           BFloat16,           BFloat16>,
     Format<BFloat16,           Float32,            BFloat16>,
     Format<StochasticBFloat16, StochasticBFloat16, BFloat16>,
     Format<StochasticBFloat16, Float32,            BFloat16>,
-    Format<Float32,            StochasticBFloat16, Float32>,
+    Format<Float32,            StochasticBFloat16, BFloat16>,
     Format<BFloat16,           StochasticBFloat16, BFloat16>,
     Format<MasterBFloat16,     Float32,            BFloat16>,
     Format<MasterBFloat16,     StochasticBFloat16, BFloat16>>;
@@ -63,9 +65,10 @@ using DenseFormats = RowFormats::With<
     Format<MasterBFloat16,     Int8Blocks,         BFloat16>>;
 // clang-format on
 
-// A float32 copy of a 16-bit weight, beside 16-bit gradients and states.
-template <class Narrow>
-using Float32With = Format<Float32, Narrow, Narrow>;
+// These add a float32 copy of a 16-bit weight, beside 16-bit gradients and states.
+using FormatsWithWideWeights =
+    DenseFormats::With<Format<Float32, Float16, Float16>, Format<Float32, BFloat16, BFloat16>,
+                       Format<Float32, StochasticFloat16, Float16>>;
 
 // The same pairs, for a pass that sees each through `Adapt`. Equal results share a kernel.
 template <class List, template <class> class Adapt>

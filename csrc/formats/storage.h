@@ -11,6 +11,7 @@ enum class StorageId : uint8_t {
   kFloat32,
   kFloat16,
   kBFloat16,
+  kStochasticFloat16,
   kStochasticBFloat16,
   kMasterBFloat16,
   kInt8Blocks,
@@ -59,6 +60,21 @@ struct Float16 {
     const uint32_t number = magnitude < (113u << 23) ? subnormal : smaller(normal, 0x7c00u);
     return (magnitude > 0x7f800000u ? 0x7e00u : number) | ((bits_of(value) >> 16) & 0x8000u);
 #endif
+  }
+};
+
+struct StochasticFloat16 : Float16 {
+  static constexpr StorageId kId = StorageId::kStochasticFloat16;
+  static constexpr float kLargest = 65504;
+
+  static FO_INLINE uint32_t store(float value, uint32_t noise) {
+    constexpr uint32_t kLeastNormal = 113u << 23;
+    const uint32_t magnitude = bits_of(value) & 0x7fffffffu;
+    const uint32_t normal = (magnitude - (112u << 23) + (noise >> 3)) >> 13;
+    const int32_t fixed_point = int32_t(float_of(smaller(magnitude, kLeastNormal)) * 0x1p40f);
+    const uint32_t subnormal = (uint32_t(fixed_point) + noise) >> 16;
+    const uint32_t number = magnitude < kLeastNormal ? subnormal : smaller(normal, 0x7c00u);
+    return (magnitude > 0x7f800000u ? 0x7e00u : number) | ((bits_of(value) >> 16) & 0x8000u);
   }
 };
 
@@ -111,9 +127,13 @@ struct MasterBFloat16 {
   static FO_INLINE uint32_t residual(float value) { return bits_with_plain_nan(value); }
 };
 
-// A squared state that underflowed to zero would leave eps alone to divide the next update.
+// A squared state that underflowed to zero would leave eps alone to divide the next update. One
+// that overflowed would stop its weight for good.
 template <class Storage, class Real>
-FO_INLINE Real keep_above_zero(Real square) {
+FO_INLINE Real keep_in_range(Real square) {
+  if constexpr (Storage::kId == StorageId::kStochasticFloat16) {
+    square = choose(square > Storage::kLargest, Storage::kLargest, square);
+  }
   if constexpr (sizeof(typename Storage::Bits) == 2) {
     // Zero wraps around to the largest number, and back.
     return float_of(larger(bits_of(square) - 1, bits_of(Storage::kTiniest) - 1) + 1);

@@ -24,7 +24,7 @@ void add_options(Declaration& rule, const Options& options) {
 
 template <class AnyRule>
 Declaration declare(int index) {
-  Declaration rule{index, AnyRule::kName, AnyRule::kByRows, {}, {}, {}, {}, {}};
+  Declaration rule{index, AnyRule::kName, AnyRule::kByRows, {}, {}, {}, {}};
   add_options(rule, kSharedOptions);
   add_options(rule, AnyRule::kOptions);
   for (const State& state : AnyRule::kStates) {
@@ -34,7 +34,6 @@ Declaration declare(int index) {
       rule.per_row_option = kFirstOwnOption + index_of_option<AnyRule>(state.per_row_with);
     if (state.only_with) rule.last_state_with.emplace(state.only_with);
   }
-  for (const char* key : AnyRule::kNotBuilt) rule.not_built.emplace_back(key);
   if (const char* key = AnyRule::kSkipsWith) rule.skips_with.emplace(key);
   rule.second_pass = Rules::place_of<typename AnyRule::SecondPass>();
   if constexpr (AnyRule::kOnlyWith != nullptr) {
@@ -102,8 +101,7 @@ std::string json(const Declaration& rule) {
                {"only_with", rule.only_with ? json(*rule.only_with) : "null"},
                {"otherwise", rule.otherwise ? json(*rule.otherwise) : "null"},
                {"options", json_list(rule.options)},
-               {"states", json_list(rule.states)},
-               {"not_built", json_list(rule.not_built)}});
+               {"states", json_list(rule.states)}});
 }
 
 template <class Items>
@@ -137,6 +135,7 @@ std::string describe_rules() {
                {"step", json(keys.step)},
                {"residual", json(keys.residual)},
                {"average", json(keys.average)},
+               {"repeats", json(keys.repeats)},
                {"block_layout", json(keys.block_layout)}});
 }
 

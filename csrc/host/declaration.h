@@ -24,6 +24,7 @@ struct DeclaredState : State {
 // The keys of a parameter's state that belong to no rule.
 struct SharedKeys {
   Name step{"step"}, residual{"residual"}, average{"ema"}, block_layout{"block_layout"};
+  Name repeats{"repeats"};
 };
 const SharedKeys& shared_keys();
 
@@ -33,7 +34,6 @@ struct Declaration {
   bool by_rows;
   std::vector<DeclaredOption> options;  // the shared ones, and then the rule's own
   std::vector<DeclaredState> states;
-  std::vector<Name> not_built;
   std::optional<Name> skips_with;
   std::optional<Name> last_state_with;  // the option that an optional state depends on
   int per_row_option = -1;  // the one that gives the last moment a single value for each row

@@ -14,9 +14,16 @@ bool is_16_bit(int32_t dtype) {
 
 const char* storage_name(StorageId storage) {
   constexpr const char* kNames[] = {
-      "float64",         "float32", "float16", "bfloat16", "stochastic bfloat16",
+      "float64",         "float32", "float16", "bfloat16", "stochastic float16", "stochastic bfloat16",
       "master bfloat16", "int8"};
   return kNames[int(storage)];
+}
+
+StorageId as_rounded(StorageId storage, const Group& group) {
+  if (!group.is_stochastic()) return storage;
+  return storage == StorageId::kBFloat16  ? StorageId::kStochasticBFloat16
+         : storage == StorageId::kFloat16 ? StorageId::kStochasticFloat16
+                                          : storage;
 }
 
 }  // namespace
@@ -32,19 +39,16 @@ StorageId storage_of(const Tensor& tensor) {
 
 StorageId weight_storage(const Tensor& param, const Group& group) {
   const StorageId storage = storage_of(param);
-  const bool master = group.is_on(kMasterWeights), stochastic = group.is_on(kRounding);
-  if (storage == StorageId::kFloat16 && (master || stochastic)) {
-    const std::string option = master ? "master_weights" : "rounding='stochastic'";
-    param.label.refuse("dtype bfloat16 or float32 with " + option, dtype_name(param.dtype));
+  const bool master = group.is_on(kMasterWeights);
+  if (master && storage == StorageId::kFloat16) {
+    param.label.refuse("dtype bfloat16 or float32 with master_weights", dtype_name(param.dtype));
   }
-  if (storage != StorageId::kBFloat16) return storage;
-  return master       ? StorageId::kMasterBFloat16
-         : stochastic ? StorageId::kStochasticBFloat16
-                      : storage;
+  return master && storage == StorageId::kBFloat16 ? StorageId::kMasterBFloat16
+                                                   : as_rounded(storage, group);
 }
 
 StorageId moment_storage(const Tensor& moment, const Tensor& param, const Group& group,
-                         bool allows_narrow) {
+                         const Request& request) {
   const StateDtype asked = group.state_dtype();
   if (asked == StateDtype::kInt8 || asked == StateDtype::kBFloat16) {
     if (param.is_complex())
@@ -52,18 +56,18 @@ StorageId moment_storage(const Tensor& moment, const Tensor& param, const Group&
     moment.expect_dtype(asked == StateDtype::kInt8 ? kTorch.int8 : kTorch.bfloat16);
     return asked == StateDtype::kInt8 ? StorageId::kInt8Blocks : StorageId::kStochasticBFloat16;
   }
-  const bool is_bfloat16 = param.dtype == kTorch.bfloat16;
-  if (asked == StateDtype::kFloat32 || (is_bfloat16 && group.is_on(kMasterWeights))) {
+  const StorageId weights = weight_storage(param, group);
+  // float16 has too little range for moments, so only a function's caller may bring such ones.
+  if (asked == StateDtype::kFloat32 || weights == StorageId::kMasterBFloat16 ||
+      (weights == StorageId::kStochasticFloat16 && request.has_entries())) {
     moment.expect_dtype(widened_dtype(param));
   } else if (moment.dtype != param.dtype) {
     const bool wider = is_16_bit(param.dtype) && moment.dtype == widened_dtype(param);
-    const bool narrower = allows_narrow && param.dtype == kTorch.float32 &&
+    const bool narrower = request.allows_narrow_states && param.dtype == kTorch.float32 &&
                           is_16_bit(moment.dtype) && !moment.is_complex();
     if (!wider && !narrower) refuse_dtype(moment, param);
-  } else if (is_bfloat16 && group.is_on(kRounding)) {
-    return StorageId::kStochasticBFloat16;
   }
-  return storage_of(moment);
+  return as_rounded(storage_of(moment), group);
 }
 
 bool is_narrow_grad(const Tensor& grad, const Tensor& param, KernelId kernel) {
@@ -86,8 +90,11 @@ void expect_built(KernelId kernel, const Tensor& param) {
 }
 
 bool is_noisy(FormatId format) {
-  return format.weight == StorageId::kStochasticBFloat16 ||
-         format.state == StorageId::kStochasticBFloat16 || format.state == StorageId::kInt8Blocks;
+  const auto draws = [](StorageId storage) {
+    return storage == StorageId::kStochasticBFloat16 || storage == StorageId::kStochasticFloat16 ||
+           storage == StorageId::kInt8Blocks;
+  };
+  return draws(format.weight) || draws(format.state);
 }
 
 }  // namespace fused_optim::host

@@ -1,7 +1,7 @@
 // From a parameter's dtypes and options to the format that serves it.
 #pragma once
 
-#include "group.h"
+#include "request.h"
 
 namespace fused_optim::host {
 
@@ -12,7 +12,7 @@ StorageId weight_storage(const Tensor& param, const Group& group);
 
 // Refuses a moment that this parameter cannot have, or that is not what its group asks for.
 StorageId moment_storage(const Tensor& moment, const Tensor& param, const Group& group,
-                         bool allows_narrow);
+                         const Request& request);
 
 // Float32, or a complex number of two, as `tensor` is real or complex.
 inline int32_t widened_dtype(const Tensor& tensor) {

@@ -39,7 +39,9 @@ Object read_element(const Object& sequence, const DeclaredOption& option, const 
 Given read_option(const Object& value, const DeclaredOption& option, const Label& blank,
                   Claims& claims) {
   const Label label = labelled(blank, option.label);
-  if (option.type == Option::kFixed) return {option.range.lowest};
+  if (option.type == Option::kFixed || (option.type == Option::kSwitch && !value)) {
+    return {option.range.lowest};
+  }
   if (option.type == Option::kSwitch) return {double(read_switch(value, label))};
   if (option.type == Option::kChoice) return {double(read_choice(value, option, label))};
   if (option.type == Option::kOptionalNumber && !value) return {};
@@ -107,9 +109,6 @@ void GroupReader::choose_rule(const Object& dict, const Label& blank) {
 
 void GroupReader::refuse_what_is_not_built(const Object& dict, const Label& blank) const {
   const Declaration& rule = *last_.rule;
-  for (const Name& key : rule.not_built) {
-    if (is_turned_on(dict, key, blank)) refuse_not_built(labelled(blank, key.text), rule.name);
-  }
   static const std::string kForDenseRules[] = {"ema_decay", "offload", "state_dtype=torch.int8"};
   const bool are_on[] = {last_.averages, last_.offloads, last_.state_dtype() == StateDtype::kInt8};
   for (size_t i = 0; rule.by_rows && i < std::size(are_on); ++i) {

@@ -13,6 +13,7 @@ struct Group {
   bool is_on(SharedOption option) const { return options[option].may_be_nonzero(); }
   bool needs_norm() const { return is_on(kMaxGradNorm) || is_on(kSkipNonfinite); }
   bool has_two_passes() const { return rule->second_pass >= 0; }
+  bool is_stochastic() const { return Rounding(options[kRounding].value) == Rounding::kStochastic; }
   StateDtype state_dtype() const { return StateDtype(options[kStateDtype].value); }
 
   Settings settings_on(Device device, Staging& staging) const;

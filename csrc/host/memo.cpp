@@ -41,16 +41,18 @@ Memo::~Memo() {
 
 Memo::Circumstances Memo::circumstances_of(const Parameter& parameter) const {
   const Group& group = parameter.group;
-  const Tensor& grad = *parameter.grad;
   uint64_t options = 0;
   for (const int option : {group.rule->index, group.states, int(group.state_dtype())}) {
     options = options << 8 | option;
   }
   for (const bool option :
-       {group.averages, group.offloads, group.is_on(kMasterWeights), group.is_on(kRounding),
-        request_.unscales, request_.allows_narrow_states, request_.has_counters(), grad.lazy}) {
+       {group.averages, group.offloads, group.is_on(kMasterWeights), group.is_stochastic(),
+        request_.unscales, request_.allows_narrow_states, request_.has_counters(),
+        parameter.grad && parameter.grad->lazy}) {
     options = options << 1 | option;
   }
+  if (!parameter.grad) return {options, group.seed, uint64_t(parameter.position), ~0ull, 0};
+  const Tensor& grad = *parameter.grad;
   const uint64_t device = uint64_t(grad.device.type) << 16 | uint16_t(grad.device.index);
   // A gradient that is written is a part of the proof that nothing overlaps.
   const uintptr_t address = uintptr_t(grad.data);
@@ -101,6 +103,7 @@ bool Memo::takes_the_new_gradients() {
     const Parameter& parameter = request_.parameters[index];
     KnownParameter& earlier = memo.parameters[index];
     if (!(circumstances_of(parameter) == earlier.circumstances)) return false;
+    if (!parameter.grad) continue;
     const Tensor& grad = *parameter.grad;
     if (!are_next(grad.sizes, grad.dim) || !are_next(grad.strides, grad.dim)) return false;
     if (earlier.block_layout && !are_next(earlier.block_layout, grad.dim + 1)) return false;
@@ -138,11 +141,12 @@ void Memo::add(const Parameter& parameter, const Item& item, const Tensor* block
     if (state && !append_fingerprint(state, memo.fingerprints)) return;
     memo.keys.push_back({name, state ? state.raw() : nullptr});
   }
-  const Tensor& grad = *parameter.grad;
   const auto* order = block_layout ? reinterpret_cast<const int64_t*>(block_layout->data) : nullptr;
-  memo.numbers.insert(memo.numbers.end(), grad.sizes, grad.sizes + grad.dim);
-  memo.numbers.insert(memo.numbers.end(), grad.strides, grad.strides + grad.dim);
-  if (order) memo.numbers.insert(memo.numbers.end(), order, order + grad.dim + 1);
+  if (const Tensor* grad = parameter.grad) {
+    memo.numbers.insert(memo.numbers.end(), grad->sizes, grad->sizes + grad->dim);
+    memo.numbers.insert(memo.numbers.end(), grad->strides, grad->strides + grad->dim);
+    if (order) memo.numbers.insert(memo.numbers.end(), order, order + grad->dim + 1);
+  }
   memo.parameters.push_back(
       {item, circumstances_of(parameter), memo.keys.size(), request_.entry(), order});
 }

@@ -70,22 +70,25 @@ bool Request::gather() {
     if (entries_ && grads.back() && !take_shards(params[position], grads.back())) return false;
   }
 
-  if (const Object only = is_live() ? request_.attribute(name.only) : Object()) {
-    std::vector<Object> chosen(grads.size());
-    for (int64_t i = 0, count = only.size(); i < count; ++i) {
-      if (const uint64_t position = only[i].integer(); position < grads.size())
-        chosen[position] = grads[position];
-    }
-    grads.swap(chosen);
+  const Object only = request_.attribute(name.only);
+  std::vector<bool> is_due(params.size(), !only);
+  for (int64_t i = 0, count = only ? only.size() : 0; i < count; ++i) {
+    if (const uint64_t position = only[i].integer(); position < params.size()) is_due[position] = true;
   }
 
   norm_ = request_.attribute(name.grad_norm);
   parameters.reserve(params.size());
   for (size_t position = 0; position < params.size(); ++position) {
     prefetch_after(grads, position);
-    if (!grads[position]) continue;
-    add_parameter(position, *group_at[position], std::move(params[position]),
-                  std::move(grads[position]));
+    if (!is_due[position]) continue;
+    const Group& group = *group_at[position];
+    if (grads[position]) {
+      add_parameter(position, group, std::move(params[position]), std::move(grads[position]));
+    } else if (group.averages && has_average(position, params[position])) {
+      Object shard = local_tensor(params[position]);
+      if (entries_ && !is_plain_tensor(shard)) return false;
+      parameters.push_back({int64_t(position), group, std::move(shard), nullptr, nullptr});
+    }
   }
 
   const auto read_control = [&](const Name& key, Given& control) {
@@ -132,6 +135,13 @@ void Request::add_parameter(int64_t position, const Group& group, Object param, 
   parameters.push_back({position, group, std::move(param), held, rows});
 }
 
+bool Request::has_average(int64_t position, const Object& param) {
+  if (!param) return false;
+  if (!has_entries()) return bool(cell(shared_keys().average, position));
+  const Object entry = entries_ ? entries_[position] : state_.find(param.raw());
+  return entry.is_a(&PyDict_Type) && entry.find(shared_keys().average);
+}
+
 bool Request::measures() const {
   return !norm_ &&
          std::ranges::any_of(groups_, [](const Group& group) { return group.needs_norm(); });
@@ -143,6 +153,7 @@ void Request::measure() {
   Masks masks;
   grads.reserve(parameters.size());
   for (const Parameter& parameter : parameters) {
+    if (!parameter.grad) continue;
     grads.push_back(parameter.grad);
     if (parameter.rows) masks.push_back(parameter.rows->is_sparse ? nullptr : parameter.rows->mask);
   }
@@ -154,7 +165,7 @@ void Request::visit(const Parameter& parameter) {
   if (parameter.position <= visited_) next_entry_ = 0;
   visited_ = parameter.position;
   asked_keys_.clear();
-  if (!is_live() && !entries_) return;
+  if (!has_entries()) return;
   entry_ = entries_ ? entries_[visited_] : find_entry(parameter.param);
   if (!entry_.is_a(&PyDict_Type)) label("state", visited_).refuse("a dict", entry_.type_name());
 }
@@ -212,10 +223,13 @@ Object Request::stages(const Object& positions, const Object& copied) const {
 }
 
 void Request::commit() const {
-  const Object params = Object::owned(PyTuple_New(parameters.size() + dtensors_.size()));
+  const size_t stepped = std::ranges::count_if(parameters, &Parameter::grad);
+  const Object params = Object::owned(PyTuple_New(stepped + dtensors_.size()));
   ptrdiff_t size = 0;
   const auto append = [&](Object param) { PyTuple_SetItem(params.raw(), size++, param.release()); };
-  for (const Parameter& parameter : parameters) append(parameter.param);
+  for (const Parameter& parameter : parameters) {
+    if (parameter.grad) append(parameter.param);
+  }
   for (const Object& dtensor : dtensors_) append(dtensor);
   request_.call(names().commit, params, norm_);
 }

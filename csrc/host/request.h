@@ -12,13 +12,15 @@
 
 namespace fused_optim::host {
 
-// A parameter that has a gradient.
+// A parameter that has a gradient, or else an average, which goes on without one.
 struct Parameter {
   int64_t position;  // among all parameters of the groups
   const Group& group;
   Object param;
-  const Tensor* grad;  // of a sparse one, its rows
+  const Tensor* grad;  // of a sparse one, its rows; null if the parameter is idle
   const Rows* rows;    // null unless the rule goes by rows
+
+  bool has_two_passes() const { return grad && group.has_two_passes(); }
 };
 
 class Request {
@@ -26,6 +28,8 @@ class Request {
   explicit Request(const Object& request);
 
   bool is_live() const { return !columns_; }
+  // Whether the states are in an optimizer's own dicts.
+  bool has_entries() const { return is_live() || entries_; }
 
   // Reads the groups and the gradients. False if a tensor is of a subclass that Python must
   // deal with first.
@@ -73,6 +77,7 @@ class Request {
 
  private:
   void add_parameter(int64_t position, const Group& group, Object param, Object grad);
+  bool has_average(int64_t position, const Object& param);
   Object mask_of(int64_t position, const Group& group) const;
   bool measures() const;
   bool take_shards(Object& param, Object& grad);

@@ -2,6 +2,7 @@
 
 #include "backends.h"
 #include "core/plan.h"
+#include "core/slices.h"
 #include "dtypes.h"
 
 namespace fused_optim::host {
@@ -16,6 +17,10 @@ const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by
   if (model.contiguous || !model.is_dense()) return nullptr;
   const bool rows_outermost = model.strides[0] * model.sizes[0] == model.numel;
   return !by_rows || rows_outermost ? model.strides : nullptr;
+}
+
+KernelId without_moments(int rule, StorageId weights) {
+  return {rule, 0, {weights, weights == StorageId::kFloat64 ? weights : StorageId::kFloat32}};
 }
 
 }  // namespace
@@ -35,7 +40,7 @@ void Step::validate_jobs() {
   size_t more = request_.parameters.size();
   for (const Parameter& parameter : request_.parameters) add_parameter(parameter, --more);
   std::optional<WrittenRanges> written = request_.claims.overlaps().finish();
-  if (written && host_counters_.empty() && !request_.rehearses) memo_.complete(std::move(*written));
+  if (written && !request_.rehearses) memo_.complete(std::move(*written));
 }
 
 void Step::recall_jobs() {
@@ -44,7 +49,7 @@ void Step::recall_jobs() {
     const Memo::Item& item = memo_.item(index);
     const Parameter& parameter = request_.parameters[index];
     DeviceWork& work = work_for(item.device, parameter.group);
-    if (parameter.group.has_two_passes()) {
+    if (parameter.has_two_passes()) {
       passes_.add(parameter, work.launcher, item.kernel, item.job, work.settings, {}, nullptr,
                   nullptr);
     } else {
@@ -78,24 +83,26 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
   draft.job.aligned = true;
   draft.job.state_travels =
       parameter.group.offloads && !param.device.is_cpu() && draft.job.size >= kShortestTraveller;
+  draft.job.is_idle = !parameter.grad;
 
-  add_weights_and_moments(draft);
+  draft.job.is_idle ? add_idle_weights(draft) : add_weights_and_moments(draft);
   if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, param);
   if (draft.kernel.format.state == StorageId::kInt8Blocks) add_scales(draft);
   if (param.dtype == kTorch.bfloat16) add_residual(draft);
   if (parameter.group.averages) add_average(draft);
   if (rule_.by_rows) add_rows(draft);
-  if (!request_.rehearses) add_grad(draft);
+  if (parameter.grad && !request_.rehearses) add_grad(draft);
   if (rule_.by_rows && !draft.copies.empty()) leave_views_in_place(draft);
-  add_counter(draft);
+  request_.has_counters() ? add_counter(draft) : add_given_step(draft);
   if (is_noisy(draft.kernel.format)) {
     draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
   }
   if (request_.rehearses) return;
-  const bool has_two_passes = parameter.group.has_two_passes();
+  const bool has_two_passes = parameter.has_two_passes();
   const bool needs_copies = !draft.copies.empty() || (has_two_passes && draft.strides);
   // Copies and masks are made anew at every step, and a step that is given may differ.
-  if (!needs_copies && !rule_.by_rows && request_.has_counters()) {
+  const bool has_own_counter = request_.has_counters() && (draft.job.counts_steps || draft.job.step_source != Source::kValue);
+  if (!needs_copies && !rule_.by_rows && has_own_counter) {
     memo_.add(parameter, {param.device, draft.kernel, draft.job}, draft.block_layout);
   }
   DeviceWork& work = draft.work;
@@ -111,12 +118,8 @@ void Step::add_weights_and_moments(Draft& draft) {
   const Tensor& param = draft.param;
   const Group& group = draft.parameter.group;
   const bool packed = group.state_dtype() == StateDtype::kInt8;
-  const StorageId weights = weight_storage(param, group);
   const std::vector<DeclaredState>& states = group.rule->states;
-  KernelId& kernel =
-      draft.kernel = {group.rule->index,
-                      0,
-                      {weights, weights == StorageId::kFloat64 ? weights : StorageId::kFloat32}};
+  KernelId& kernel = draft.kernel = without_moments(group.rule->index, weight_storage(param, group));
 
   const Tensor* moments[Rules::kMostMoments] = {};
   bool mixed = false;
@@ -129,7 +132,7 @@ void Step::add_weights_and_moments(Draft& draft) {
     // Whoever put it there believes that it is stepped.
     if (packed) expect_no_state(draft, states[k].values, "none beside 8-bit states");
     if (k > 0 && moments[k]->dtype == moments[0]->dtype) continue;
-    kernel.format.state = moment_storage(*moments[k], param, group, request_.allows_narrow_states);
+    kernel.format.state = moment_storage(*moments[k], param, group, request_);
     mixed = k > 0;
   }
   // A kernel has one state format, so 16-bit moments beside float32 ones are widened for the step.
@@ -146,6 +149,15 @@ void Step::add_weights_and_moments(Draft& draft) {
     const int32_t dtype = mixed ? widened_dtype(param) : moments[k]->dtype;
     place(draft, kMoment + k, *moments[k], draft.strides, dtype);
   }
+}
+
+// Its plan leaves the update out, so any kernel without moments will do.
+void Step::add_idle_weights(Draft& draft) {
+  const Tensor& param = draft.param;
+  draft.kernel =
+      without_moments(Rules::place_of<Sgd<float>>(), weight_storage(param, draft.parameter.group));
+  draft.strides = visiting_order(param, nullptr, false);
+  place(draft, kWeight, param, draft.strides, param.dtype, false);
 }
 
 // Blocks run through the dimensions in the order that the state records, wherever the codes lie.
@@ -224,13 +236,18 @@ void Step::add_grad(Draft& draft) {
   place(draft, kGrad, grad, draft.strides, grad.dtype, request_.unscales);
 }
 
+void Step::add_given_step(Draft& draft) {
+  draft.job.step = draft.work.given_step.word;
+  draft.job.step_source = draft.work.given_step.source;
+  if (const Name& key = shared_keys().repeats; request_.state(key)) {
+    const Tensor& repeats = claim_state(draft, key);
+    repeats.expect_room(kTorch.float64, draft.param.device, 2);
+    draft.job.arrays[kRepeats] = repeats.data;
+  }
+}
+
 void Step::add_counter(Draft& draft) {
   Job& job = draft.job;
-  if (!request_.has_counters()) {
-    job.step = draft.work.given_step.word;
-    job.step_source = draft.work.given_step.source;
-    return;
-  }
   const Name& key = shared_keys().step;
   const Label label = request_.label(key.text.c_str(), draft.parameter.position);
   const Tensor& counter = request_.claims.claim(request_.state(key), label, true);
@@ -238,15 +255,16 @@ void Step::add_counter(Draft& draft) {
   counter.expect_one_element();
   counter.expect_aligned();
   job.step = uintptr_t(counter.data);
-  job.counts_steps = counter.device == draft.param.device;
+  const bool is_beside = job.counts_steps = counter.device == draft.param.device;
+  if (job.is_idle) only_read_counter(job);
   if (!counter.device.is_cpu()) return counter.expect_device(draft.param.device);
 
   float* value = reinterpret_cast<float*>(counter.data);
   expect_in_range(*value, label, kNonNegative);
-  if (job.counts_steps) return;
+  if (is_beside) return;
   if (host_counters_.empty()) refuse_if_capturing(draft.param.device, counter);
-  job.step = Number::of(next_step(*value)).word;
-  host_counters_.push_back({value, draft.work.settings});
+  job.step = Number::of(job.is_idle ? *value : next_step(*value)).word;
+  if (!job.is_idle) host_counters_.push_back({value, draft.work.settings});
 }
 
 Step::DeviceWork& Step::work_for(Device device, const Group& group) {

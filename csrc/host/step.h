@@ -44,11 +44,13 @@ class Step {
   void recall_jobs();
   void add_parameter(const Parameter& parameter, size_t more);
   void add_weights_and_moments(Draft& draft);
+  void add_idle_weights(Draft& draft);
   void add_scales(Draft& draft);
   void add_residual(Draft& draft);
   void add_average(Draft& draft);
   void add_grad(Draft& draft);
   void add_counter(Draft& draft);
+  void add_given_step(Draft& draft);
   const int64_t* block_order(Draft& draft);
 
   // In step_rows.cpp.

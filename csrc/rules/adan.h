@@ -29,9 +29,8 @@ struct Adan : Rule {
   static constexpr std::array kStates{
       State{"exp_avg", State::kSigned}, State{"exp_avg_sq", State::kSquared},
       State{"exp_avg_diff", State::kSigned}, State{"neg_pre_grad", State::kSigned}};
-  static constexpr std::array kNotBuilt{"caution"};
   static constexpr const char* kClipGuard = "eps";
-  using Formats = DenseFormats::With<Float32With<Float16>, Float32With<BFloat16>>;
+  using Formats = FormatsWithWideWeights;
 
   MovingAverage<Real> first, difference, second;
   Real first_size, difference_size, root_scale, eps, shrink_before, shrink_after;

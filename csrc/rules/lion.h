@@ -16,7 +16,6 @@ struct Lion : Rule {
                                        element("betas", 1, kFraction),
                                        number("weight_decay", kNonNegative)};
   static constexpr std::array kStates{State{"exp_avg", State::kSigned}};
-  static constexpr std::array kNotBuilt{"caution"};
 
   MovingAverage<Real> direction, momentum;
   Real lr, shrink;
@@ -30,8 +29,8 @@ struct Lion : Rule {
   }
 
  private:
-  // As in torch, the sign of NaN is 0.
-  static FO_INLINE Real sign(Real x) { return x > 0 ? Real(1) : x < 0 ? Real(-1) : Real(0); }
+  // A momentum that is not finite never recovers, so it must show in the weight.
+  static FO_INLINE Real sign(Real x) { return (x > 0 ? Real(1) : x < 0 ? Real(-1) : Real(0)) + (x - x); }
 };
 
 }  // namespace fused_optim

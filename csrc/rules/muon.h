@@ -19,7 +19,6 @@ struct AdamWBesideMuon : Rule {
       number("adamw_eps", kNonNegative),     number("weight_decay", kNonNegative),
       fixed("decoupled_weight_decay", true), fixed("skip_zero_grads", false)};
   static constexpr std::array kStates{Kernels::kStates[0], Kernels::kStates[1]};
-  static constexpr std::array kNotBuilt{"amsgrad", "betas", "caution", "skip_zero_grads"};
 };
 
 constexpr std::array kMuonOptions{number("momentum", kNonNegative), on_off("nesterov"),
@@ -47,7 +46,6 @@ struct Muon : Rule {
   static constexpr const char* kName = "muon";
   static constexpr std::array kOptions = kMuonOptions;
   static constexpr std::array kStates{State{"momentum_buffer", State::kSigned}};
-  static constexpr std::array kNotBuilt{"caution"};
   static constexpr Pass kPass = Pass::kFirst;
   using SecondPass = MuonDescent<float>;
   static constexpr const char* kOnlyWith = "use_muon";

@@ -43,8 +43,10 @@ constexpr Option optional_number(const char* key, Range range) {
   return {key, Option::kOptionalNumber, range};
 }
 
-// The rule gets a bool, which is false if the group lacks the key.
-constexpr Option on_off(const char* key) { return {key, Option::kSwitch}; }
+// The rule gets a bool, which is `if_absent` if the group lacks the key.
+constexpr Option on_off(const char* key, bool if_absent = false) {
+  return {key, Option::kSwitch, {double(if_absent), 0, nullptr}};
+}
 
 // The rule gets the index of the name, which is 0 if the group lacks the key.
 constexpr Option choice(const char* key, std::array<const char*, 4> names) {
@@ -92,8 +94,6 @@ enum class Pass { kOnly, kFirst, kSecond };
 struct Rule {
   using Formats = DenseFormats;
   static constexpr bool kByRows = false;
-  // Keys that other optimizers honour and this one cannot. A group that turns one on is refused.
-  static constexpr std::array<const char*, 0> kNotBuilt{};
   // The option that clipping adds to the norm, in place of clip_grad_norm_'s 1e-6.
   static constexpr const char* kClipGuard = nullptr;
   // The switch under which `skips` can be true.

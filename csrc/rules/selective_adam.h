@@ -25,7 +25,6 @@ struct SelectiveAdam : Adam<Real> {
       State{"exp_avg", State::kSigned},
       State{"exp_avg_sq", State::kSquared, nullptr, nullptr, "second_moment"},
       State{"row_step", State::kRowSteps, "bias_correction", "per_row"}};
-  static constexpr std::array kNotBuilt{"amsgrad", "skip_zero_grads"};
   static constexpr const char* kSkipsWith = nullptr;
   static constexpr bool kByRows = true;
   using Formats = RowFormats;

@@ -16,7 +16,6 @@ struct Sgd : Rule {
                                        number("dampening", kFinite),
                                        number("weight_decay", kNonNegative), on_off("nesterov")};
   static constexpr std::array kStates{State{"momentum_buffer", State::kSigned, "momentum"}};
-  static constexpr std::array kNotBuilt{"caution", "decoupled_weight_decay"};
 
   // These factors make the first step's buffer the gradient. A test for that in `apply` would be
   // one more than gcc 14 moves out of a loop, and cost a sixth on AVX2.

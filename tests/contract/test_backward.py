@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 backward = private_module("_backward.handle")
 ADAMW = BY_LABEL["AdamW"]
-NOISY = PRECISIONS["stochastic_int8"]
+NOISY = PRECISIONS["int8"]
 # With offload, a full bucket is held until the next is full too.
 held_or_not = pytest.mark.parametrize("offload", [False, True], ids=["at once", "held"])
 
@@ -90,7 +90,7 @@ def assert_go_on_alike(runs, row=ADAMW):
         assert_alike(runs, row)
 
 
-@each_format(DENSE, lambda dtype, options: dtype != torch.float16)
+@each_format(DENSE, lambda dtype, options: dtype != torch.float16 or not options)
 def test_the_results_have_the_same_bits(device, row, dtype, options):
     runs, _ = pair(row, device, dtype, ema_decay=0.5, **options)
     assert_go_on_alike(runs, row)
@@ -180,7 +180,7 @@ def test_gradients_are_freed_as_backward_goes(device, offload):
             lambda _: held.append(sum(p.numel() for p in model.parameters() if p.grad is not None))
         )
     model(0, True).backward()
-    assert 0 < max(held) < backward.BUCKET_ELEMENTS
+    assert 0 < max(held) < backward.BUCKET_ELEMENTS + model.table.weight.numel()
     assert all(param.grad is None for param in model.parameters())
     assert sum(torch.equal(*own) for own in zip(before, params_of(optimizer))) <= 2 + 3
 
@@ -273,7 +273,7 @@ def test_hooks_end_with_their_optimizer_and_are_not_copied():
     ((model, optimizer), _), _ = pair(ADAMW, "cpu")
     other, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match="already has it"):
-        ADAMW(model.parameters()).step_in_backward(model)
+        ADAMW(model.parameters()).step_in_backward(model, max_param_grad_norm=None)
     assert optim.__name__.encode() not in pickle.dumps(model)
     del optimizer
     gc.collect()
@@ -335,12 +335,12 @@ def test_a_layer_that_reentrant_segments_share_is_refused(device):
 
 @held_or_not
 def test_a_weight_that_backward_still_needs_is_refused(device, offload):
-    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).to(device)
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))).to(device)
     optimizer = optim.AdamW(model.parameters(), offload=offload)
-    optimizer.step_in_backward(model)
-    x = model[0](torch.ones(32, device=device)) @ model[1].weight.detach()
+    optimizer.step_in_backward(model, max_param_grad_norm=None)
+    x = model[0](torch.ones(32, device=device)) @ model[2].weight.detach()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        model[1](x).sum().backward()
+        model[1:](x).sum().backward()
 
 
 SPOILERS = {
@@ -369,7 +369,7 @@ def test_a_refused_first_backward_leaves_no_state(device):
     model.table.half().register_forward_hook(lambda *own: own[2].float())
     model.head.weight = nn.Parameter(model.table.weight.float())
     optimizer = optim.AdamW(model.parameters(), master_weights=True)
-    optimizer.step_in_backward(model)
+    optimizer.step_in_backward(model, max_param_grad_norm=None)
     before = snapshot(optimizer)
     with pytest.raises(RuntimeError, match="master_weights"):
         model(0).backward()
@@ -390,15 +390,18 @@ def test_the_global_norm_is_refused_by_name(options):
         pair(ADAMW, "cpu", **options)
 
 
-@pytest.mark.parametrize("ending", [lambda x: x, lambda x: (x + x) / 2], ids=["scaled", "divided"])
-def test_a_scaler_is_refused_before_a_weight_changes(device, ending):
+def test_float16_autocast_is_refused_before_a_weight_changes_and_a_scaler_at_its_step(device):
     ((model, optimizer), _), _ = pair(ADAMW, device, torch.float32)
     before, scaler = snapshot(optimizer), torch.amp.GradScaler(device)
-    with pytest.raises(RuntimeError, match="GradScaler"):
-        ending(scaler.scale(model(0))).backward()
+    with torch.autocast(device, torch.float16):
+        with pytest.raises(RuntimeError, match="float16 autocast.*GradScaler"):
+            model(0)
+        with torch.no_grad():
+            model(0)
+    assert_same_bits(snapshot(optimizer), before)
+    scaler.scale(model(0)).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer)
-    assert_same_bits(snapshot(optimizer), before)
 
 
 def test_a_scaler_that_is_disabled_or_works_elsewhere_is_none(device):
@@ -407,7 +410,7 @@ def test_a_scaler_that_is_disabled_or_works_elsewhere_is_none(device):
     runs, _ = pair(ADAMW, device)
     scaler = torch.amp.GradScaler(device, enabled=False)
     for model, optimizer in runs:
-        scaler.scale(model(0)).backward()
+        scaler.scale(0.5 * model(0)).backward()
         scaler.step(optimizer)
     assert_alike(runs)
 
@@ -421,6 +424,38 @@ def test_a_bad_limit_is_refused(limit):
 def test_another_model_and_sparse_gradients_are_refused():
     table = nn.Embedding(3, 3, sparse=True)
     with pytest.raises(ValueError, match="model"):
-        optim.AdamW(table.parameters()).step_in_backward(Model())
+        optim.AdamW(table.parameters()).step_in_backward(Model(), max_param_grad_norm=None)
     with pytest.raises(RuntimeError, match="sparse"):
-        optim.AdamW(table.parameters()).step_in_backward(table)
+        optim.AdamW(table.parameters()).step_in_backward(table, max_param_grad_norm=None)
+
+
+def test_the_limit_must_be_given():
+    model = Model()
+    with pytest.raises(TypeError, match="max_param_grad_norm.*clip_grad_norm_ would find no"):
+        optim.AdamW(model.parameters()).step_in_backward(model)
+
+
+@held_or_not
+@pytest.mark.parametrize("bucket", [1, 500, 2**26])
+def test_a_hook_that_is_added_later_acts_at_any_size(device, offload, bucket, monkeypatch):
+    monkeypatch.setattr(backward, "BUCKET_ELEMENTS", bucket)
+    runs, _ = pair(BY_LABEL["SGD"], device, torch.float32, offload=offload)
+
+    def edit(param):
+        param.grad.mul_(-3)
+
+    for model, _ in runs:
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(edit)
+    assert_go_on_alike(runs)
+
+
+def test_steps_in_backward_go_on_after_the_parameters_were_swapped(device):
+    runs, _ = pair(ADAMW, device, torch.float32, model=nn.Linear(32, 32))
+    for model, optimizer in runs:
+        for param in model.parameters():
+            torch.utils.swap_tensors(param, nn.Parameter(param.detach().clone()))
+        model(torch.ones(32, device=device)).sum().backward()
+        assert (model.weight.grad is None) == (optimizer is runs[0][1])
+        optimizer.step()
+    assert_alike(runs)

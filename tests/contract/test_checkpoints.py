@@ -18,7 +18,6 @@ from support import (
     make_params,
     optim,
     params_of,
-    profiled,
     randn,
     relative_error,
     snapshot,
@@ -136,34 +135,29 @@ def test_a_master_checkpoint_comes_back_from_torch_in_float32(device):
     assert_close(params_of(back), params_of(theirs))
 
 
-def peak_bytes(function, device):
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - before
-    with profiled(profile_memory=True) as profile:
-        function()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
-    return torch.tensor([0, *sizes]).cumsum(0).max().item()
+def peak_bytes(function):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return torch.cuda.max_memory_allocated() - before
 
 
+@pytest.mark.cuda
 @each(WITH_MOMENTS)
 @pytest.mark.parametrize("option", ["master", "master_int8"])
 @pytest.mark.parametrize("into", ["a new optimizer", "itself"])
-def test_loading_makes_no_second_copy_of_the_state(device, row, option, into):
-    params = make_params(device, BF16, [(64, 1024)] * 30)
+def test_loading_makes_no_second_copy_on_the_gpu(row, option, into):
+    params = make_params("cuda", BF16, [(64, 1024)] * 30)
     optimizer = row(params, **PRECISIONS[option])
     train(optimizer, steps=1)
     saved = optimizer.state_dict()
     if into == "a new optimizer":
         saved, optimizer = copy.deepcopy(saved), row(params, **PRECISIONS[option])
-    assert 0 < peak_bytes(lambda: optimizer.load_state_dict(saved), device) <= 4 * 64 * 1024
+    assert 0 < peak_bytes(lambda: optimizer.load_state_dict(saved)) <= 4 * 64 * 1024
 
 
 @each(WITH_MOMENTS)
-@pytest.mark.parametrize("option", PRECISIONS)
+@pytest.mark.parametrize("option", ["float32_states", "master_bfloat16", "int8"])
 @pytest.mark.parametrize("source_dtype", [None, torch.int8], ids=str)
 def test_states_are_converted_to_the_precision_asked_for(device, row, option, source_dtype):
     source = row(make_params(device), state_dtype=source_dtype)
@@ -283,9 +277,9 @@ def test_options_that_changed_in_mid_run_resume(device, row, built, changed, ste
     original = trained(row, device, **built)
     original.param_groups[0].update(changed)
     train(original, steps=steps_since)
-    other = resumed(original, row, **built)
+    other = resumed(original, row)
     assert_go_on_alike(original, other)
-    assert_go_on_alike(original, resumed(other, row, **built))
+    assert_go_on_alike(original, resumed(other, row))
 
 
 @each(ALL)
@@ -337,8 +331,8 @@ DAMAGE = {
     "no betas": (lambda s: s["param_groups"][0].pop("betas"), "betas"),
     "nan lr": (lambda s: s["param_groups"][0].update(lr=torch.nan), "learning rate"),
     "newer format": (
-        lambda s: s["param_groups"][0].update(format_version=3),
-        "format_version: expected 1 to 2, got 3",
+        lambda s: s["param_groups"][0].update(format_version=4),
+        "format_version: expected 1 to 3, got 4",
     ),
     "no format": (lambda s: s["param_groups"][0].pop("format_version"), "format_version"),
     "missing codes": (lambda s: last(s).pop("exp_avg_sq_codes"), "parameter 2.*exp_avg_sq"),

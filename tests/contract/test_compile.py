@@ -159,3 +159,36 @@ def test_steps_that_the_compiler_gives_up_on_still_make_their_state(device, caus
             later = pair()
             train(*later, steps=2)
             assert_same_bits(*map(snapshot, later))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_functions_python_numbers_may_change_at_every_step(device, backend):
+    def step(param, states, count, lr):
+        optim.selective_adam(param, param.grad, *states, None, count, lr, 0.9, 0.99, 1e-8)
+
+    counter, results = CompileCounterWithBackend(backend), []
+    for function in (step, torch.compile(step, fullgraph=True, backend=counter)):
+        param = torch.ones(40, 3, dtype=torch.bfloat16, device=device)
+        param.grad, states = torch.ones_like(param), [torch.zeros_like(param) for _ in "mv"]
+        for count in range(2, 14):
+            function(param, states, count, 0.1 / count)
+        results.append([param, states])
+    assert_same_bits(*results)
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize(
+    ("label", "key"),
+    [("AdamW", "lr"), ("AdamW", "ema_decay"), ("Muon", "momentum"), ("MomentumSGD", "momentum")],
+)
+def test_a_groups_python_numbers_may_change_at_every_step(device, label, key):
+    params = make_params(device, torch.bfloat16, ROWS)
+    pair = [BY_LABEL[label](own, **{key: 0.5}) for own in (params, twins(params))]
+    counter = CompileCounterWithBackend("inductor")
+    pair[0].step = torch.compile(pair[0].step, backend=counter)
+    for count in range(2, 14):
+        for optimizer in pair:
+            optimizer.param_groups[0][key] = 0.9 / count
+        train(*pair, steps=1)
+    assert_same_bits(*map(snapshot, pair))
+    assert counter.frame_count <= 2

@@ -32,7 +32,7 @@ def on_both_devices(dtype, shapes):
     return pair
 
 
-@each_format(DENSE)
+@each_format(DENSE, every=True)
 @pytest.mark.parametrize("ema_decay", [None, 0.5])
 def test_dense_and_norm_kernels_follow_the_cpu(row, dtype, options, ema_decay):
     pair = on_both_devices(dtype, [(1,), (0,), (129,), (2048,), (133_001,)])
@@ -189,8 +189,8 @@ def test_symmetric_products_are_the_mirrored_lower_half(count, side, depth, kind
     [
         ("stochastic", 2**19 + 1029),
         ("stochastic", 2**20 + 2**18 + 1029),
-        ("stochastic_int8", 2**20 + 1029),
-        ("stochastic_int8", 2**23 + 2**20 + 1029),
+        ("int8", 2**20 + 1029),
+        ("int8", 2**23 + 2**20 + 1029),
     ],
 )
 @pytest.mark.parametrize("offset", [0, 1])

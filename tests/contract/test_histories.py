@@ -36,7 +36,11 @@ SHARED = {
     "skip_nonfinite": [False, True],
     "maximize": [False, True],
 }
-DENSE_ONLY = {"state_dtype": [None, torch.float32, BF16, torch.int8], "ema_decay": [None, 0.5]}
+DENSE_ONLY = {
+    "state_dtype": [None, torch.float32, BF16, torch.int8],
+    "ema_decay": [None, 0.5],
+    "ema_warmup": [True, False],
+}
 ROWS_ONLY = {"second_moment": ["per_element", "per_row"]}
 # Options that add or remove a state, for the classes that have them.
 OWN = {"amsgrad": [False, True], "momentum": [0.0, 0.9], "bias_correction": ["global", "none"]}
@@ -54,11 +58,14 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
     some = st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in choices.items()})
     built_with = draw(some)
 
-    def build(params):
-        return row([{"params": params[:2]}, {"params": params[2:]}], **built_with)
+    def build(params, options=built_with):
+        return row([{"params": params[:2]}, {"params": params[2:]}], **options)
 
     params = make_params(device, BF16, [(5, 60), (7,)]) + make_params(device, shapes=[(130,)])
-    steady, stopped = build(params), build(twins(params))
+    steady, stopped = build(params), build(twins(params), {})
+    # What a constructor is given would stay through a load, over what the run has changed since.
+    for group in stopped.param_groups:
+        group.update(built_with)
     for event in [*draw(st.lists(st.sampled_from(EVENTS), min_size=3, max_size=14)), "step"]:
         if event == "step":
             set_grads(params, params_of(stopped))
@@ -84,7 +91,7 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
                 continue
             with tempfile.TemporaryDirectory() as folder:
                 ROUTES[event].save(nn.ParameterList(params_of(stopped)), stopped, Path(folder))
-                stopped = build([nn.Parameter(torch.zeros_like(p)) for p in params])
+                stopped = build([nn.Parameter(torch.zeros_like(p)) for p in params], {})
                 ROUTES[event].load(nn.ParameterList(params_of(stopped)), stopped, Path(folder))
     # A load widens every state at once, and a step only those that it uses. So this one uses all.
     if "momentum" in defaults:

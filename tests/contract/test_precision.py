@@ -22,9 +22,11 @@ from table import ALL, DENSE, each, each_format, is_packed
 
 
 @each(DENSE)
-@pytest.mark.parametrize("option", ["stochastic", "master"])
-def test_representable_values_infinities_and_nan_are_left_alone(device, row, option):
-    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(BF16).repeat(4).to(device)
+@pytest.mark.parametrize(
+    ("dtype", "option"), [(BF16, "stochastic"), (BF16, "master"), (torch.float16, "stochastic")]
+)
+def test_representable_values_infinities_and_nan_are_left_alone(device, row, dtype, option):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).repeat(4).to(device)
     param = torch.nn.Parameter(values.clone())
     param.grad = torch.ones_like(param)
     row([param], lr=0, **PRECISIONS[option]).step()
@@ -54,7 +56,11 @@ def test_a_nan_gradient_makes_a_nan_weight_and_spares_its_neighbours(device, opt
 
 
 @pytest.mark.cuda
-@each_format([row for row in ALL if row.is_same_on_every_device], lambda dtype, options: options)
+@each_format(
+    [row for row in ALL if row.is_same_on_every_device],
+    lambda dtype, options: options or dtype.itemsize == 2,
+    every=True,
+)
 def test_cpu_and_cuda_give_the_same_bits(row, dtype, options):
     params = make_params("cpu", dtype, ROWS)
     pair = [row(own, **options) for own in (params, twins(params, device="cuda"))]
@@ -65,20 +71,24 @@ def test_cpu_and_cuda_give_the_same_bits(row, dtype, options):
 @pytest.mark.parametrize("option", ["stochastic", "master"])
 def test_options_about_bfloat16_weights_leave_float32_ones_alone(device, option):
     params = make_params(device, shapes=[(300,)]) + make_params(device, BF16, [(300,)])
-    mixed, plain = optim.AdamW(params, **PRECISIONS[option]), optim.AdamW(twins(params))
+    mixed, plain = (
+        optim.AdamW(params, **PRECISIONS[option]),
+        optim.AdamW(twins(params), rounding="nearest"),
+    )
     train(mixed, plain)
     assert_same_bits(*([part[0] for part in snapshot(o)] for o in (mixed, plain)))
     assert not torch.equal(params[1], params_of(plain)[1])
 
 
-@each_format(ALL, lambda dtype, options: options)
+@each_format(ALL, lambda dtype, options: options or dtype.itemsize == 2, every=True)
 def test_every_option_tracks_float32(device, row, dtype, options):
     ours = [torch.zeros(shape, dtype=dtype, device=device) for shape in ROWS]
     exact = twins(ours, dtype=torch.float32)
     optimizer = row(ours, lr=0.01, **options)
     train(optimizer, row(exact, lr=0.01), steps=20)
     assert relative_error(ours, exact) < 0.06
-    expected = options.get("state_dtype", torch.float32 if "master_weights" in options else dtype)
+    is_wide = "master_weights" in options or (dtype == torch.float16 and not options)
+    expected = options.get("state_dtype", torch.float32 if is_wide else dtype)
     for key in row.moments:
         key += "_codes" * is_packed(dtype, options)
         assert {state[key].dtype for state in optimizer.state.values()} == {expected}
@@ -93,7 +103,7 @@ def test_state_dtype_by_name(device, row, name):
     assert_same_bits(*map(snapshot, pair))
 
 
-@pytest.mark.parametrize(("option", "limit"), [("stochastic_int8", 6.25), ("master_int8", 8.25)])
+@pytest.mark.parametrize(("option", "limit"), [("int8", 6.25), ("master_int8", 8.25)])
 def test_bytes_per_parameter(device, option, limit):
     (param,) = make_params(device, BF16, [(1000, 1000)])
     set_grads([param])
@@ -109,13 +119,11 @@ def test_bytes_per_parameter(device, option, limit):
     assert state <= sum(size for size in sizes if size > 0) < state + 500_000
 
 
-@each(DENSE)
-@pytest.mark.parametrize("option", PRECISIONS)
-def test_options_work_with_clipping_and_loss_scaling(device, row, option):
+@each_format(DENSE, lambda dtype, options: dtype == BF16)
+def test_options_work_with_clipping_and_loss_scaling(device, row, dtype, options):
     params = make_params(device, BF16, ROWS)
     scaled, plain = (
-        row(own, max_grad_norm=1.0, fused=True, **PRECISIONS[option])
-        for own in (params, twins(params))
+        row(own, max_grad_norm=1.0, fused=True, **options) for own in (params, twins(params))
     )
     for overflow in (0.0, 1.0, 0.0):
         set_grads(params, params_of(plain))
@@ -135,7 +143,6 @@ def test_options_work_with_clipping_and_loss_scaling(device, row, option):
     ("name", "dtype", "options", "named"),
     [
         ("AdamW", torch.float16, {"master_weights": True}, "master_weights"),
-        ("AdamW", torch.float16, {"rounding": "stochastic"}, "stochastic"),
         ("AdamW", torch.float16, {"state_dtype": torch.int8}, "int8"),
         ("Adan", torch.float64, {"state_dtype": BF16}, "bfloat16"),
         ("Adan", torch.complex64, {"state_dtype": torch.int8}, "int8"),
@@ -153,9 +160,7 @@ def test_combinations_that_are_not_built_are_refused_by_name(device, name, dtype
         train(getattr(optim, name)([{"params": params, **options}]))
 
 
-@pytest.mark.parametrize(
-    "option", [name for name in PRECISIONS if "stochastic" in name or "master" in name]
-)
+@pytest.mark.parametrize("option", [name for name in PRECISIONS if "nearest" not in name])
 def test_small_bfloat16_updates_add_up(device, option):
     param = torch.ones(4096, dtype=torch.bfloat16, device=device)
     param.grad = torch.ones_like(param)

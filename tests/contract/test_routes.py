@@ -165,7 +165,7 @@ def test_a_partial_load_that_leaves_8_bit_states_empty_is_refused(source, tmp_pa
 @pytest.mark.parametrize("route", ["sharded", "full"])
 def test_an_average_that_a_checkpoint_lacks_is_not_the_templates(device, source, route, tmp_path):
     original = saved_run(route, tmp_path, source, device, torch.float32)
-    model, optimizer = build(optim.AdamW, device, torch.float32, ema_decay=0.5)
+    model, optimizer = build(optim.AdamW, device, torch.float32, ema_decay=0.5, ema_warmup=False)
     (load_partly if route == "sharded" else ROUTES[route].load)(model, optimizer, tmp_path)
     train(optimizer, steps=1)
     expected = [(a + b) / 2 for a, b in zip(params_of(original), params_of(optimizer))]
@@ -176,7 +176,7 @@ def test_an_average_that_a_checkpoint_lacks_is_not_the_templates(device, source,
 @pytest.mark.parametrize("route", ["sharded", "flattened", "full"])
 @pytest.mark.parametrize(
     "changed",
-    [{"max_grad_norm": None}, {"ema_decay": None}, {"ema_decay": 0.1}, {"state_dtype": BF16}],
+    [{"max_grad_norm": 2.0, "ema_decay": 0.1}, {"ema_warmup": False}, {"rounding": "nearest"}],
     ids=str,
 )
 def test_the_same_script_resumes_with_the_options_that_its_run_changed(
@@ -195,16 +195,14 @@ def test_the_same_script_resumes_with_the_options_that_its_run_changed(
 
 @each(DENSE)
 @pytest.mark.parametrize("options", [{}, PRECISIONS["master_int8"]], ids=str)
-@pytest.mark.parametrize("saved_steps", [0, 2], ids=["the model alone", "one unused parameter"])
-def test_parameters_without_a_saved_state_start_afresh(row, options, saved_steps, tmp_path):
+def test_parameters_without_a_saved_state_start_afresh(row, options, tmp_path):
     (model, original), (other_model, other) = (
         build(row, "cpu", BF16, ema_decay=0.5, **options) for _ in "ab"
     )
-    for _ in range(saved_steps):
+    for _ in range(2):
         set_grads(params_of(original)[1:])
         original.step()
-    state = state_of(model, original) if saved_steps else {"model": model.state_dict()}
-    checkpoint.save(state, checkpoint_id=tmp_path)
+    checkpoint.save(state_of(model, original), checkpoint_id=tmp_path)
     load_partly(other_model, other, tmp_path)
     train(original, other, steps=2)
     assert_same_bits(snapshot(other), snapshot(original))
@@ -228,3 +226,30 @@ def test_the_first_step_of_a_warm_up_is_no_template(row):
     before = snapshot(optimizer)
     optimizer.load_state_dict(optimizer.state_dict())
     assert_same_bits(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("key", ["optim", None])
+def test_a_partial_load_that_finds_no_state_is_refused(key, tmp_path):
+    model, original = build(optim.AdamW, "cpu", BF16)
+    train(original)
+    state = state_of(model, original)
+    saved = {"model": state["model"], **({key: state["optimizer"]} if key else {})}
+    checkpoint.save(saved, checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match="none of the optimizer's state was loaded"):
+        load_partly(*build(optim.AdamW, "cpu", BF16), tmp_path)
+
+
+@pytest.mark.parametrize("route", ["sharded", "flattened"])
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (optim.AdamW, {"ema_decay": 0.9}),
+        (optim.SelectiveAdam, {"master_weights": True}),
+        (optim.SelectiveAdam, {"decoupled_weight_decay": True}),
+        (optim.SelectiveAdam, {"max_grad_norm": 1.0}),
+    ],
+)
+def test_what_a_distributed_checkpoint_would_skip_is_refused(route, cls, options, tmp_path):
+    saved_run(route, tmp_path, cls, "cpu", BF16, **options)
+    with pytest.raises(ValueError, match=f"built with {next(iter(options))}"):
+        ROUTES[route].load(*build(cls, "cpu", BF16), tmp_path)

@@ -8,6 +8,7 @@ from support import (
     ROWS,
     assert_same_bits,
     make_params,
+    optim,
     params_of,
     set_grads,
     snapshot,
@@ -15,6 +16,7 @@ from support import (
     twins,
 )
 from table import ALL, CLASSES, each
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -115,3 +117,37 @@ def test_jit_trace_is_refused(row):
     with pytest.raises(RuntimeError, match="torch.jit.trace cannot record"):
         torch.jit.trace(lambda x: (optimizer.step(), x + 1)[1], torch.ones(1))
     assert_same_bits(snapshot(optimizer), before)
+
+
+@each(ALL)
+@pytest.mark.parametrize("has_options", [False, True])
+def test_fake_tensors_get_a_state_of_the_true_size(device, row, has_options):
+    def state_bytes():
+        params = [torch.zeros(shape, dtype=BF16, device=device) for shape in ROWS]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        more = {"skip_nonfinite": True, **({} if row.by_rows else {"offload": True})}
+        optimizer = row(params, **({**everything_on(row), **more} if has_options else {}))
+        for _ in range(2):
+            optimizer.step()
+        return [{key: t.nbytes for key, t in entry.items()} for entry in optimizer.state.values()]
+
+    with FakeTensorMode():
+        planned = state_bytes()
+    assert planned == state_bytes()
+
+
+def test_torchs_memory_tracker_sees_as_much_state_as_with_its_own_adamw():
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    def tracked(cls):
+        with FakeTensorMode():
+            model, tracker = torch.nn.Linear(4096, 4096), MemTracker()
+            optimizer = cls(model.parameters())
+            tracker.track_external(model, optimizer)
+            with tracker:
+                model(torch.ones(4096)).sum().backward()
+                optimizer.step()
+        return tracker.get_tracker_snapshot()[torch.device("cpu")]["Optstate"]
+
+    assert tracked(optim.AdamW) == tracked(torch.optim.AdamW) > 2**27

@@ -18,7 +18,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 def weights_after_training(model, make, in_backward):
     torch.manual_seed(dist.get_rank() // 2 if dist.get_world_size() == 4 else dist.get_rank())
     optimizer = make(model)
-    handle = optimizer.step_in_backward(model) if in_backward else mock.MagicMock()
+    handle = (
+        optimizer.step_in_backward(model, max_param_grad_norm=None)
+        if in_backward
+        else mock.MagicMock()
+    )
     for _ in range(3):
         with handle.accumulate():
             model(randn((16, 8), DEVICE, BF16)).square().mean().backward()
@@ -30,7 +34,7 @@ def weights_after_training(model, make, in_backward):
 
 
 def adamw(model):
-    options = PRECISIONS["stochastic_int8"]
+    options = PRECISIONS["int8"]
     return optim.AdamW(model.parameters(), lr=0.01, offload=True, **options)
 
 
@@ -70,7 +74,7 @@ def backward_under_ddp_is_refused():
     model = nn.parallel.DistributedDataParallel(network())
     for given in (model, model.module)[: dist.get_world_size()]:
         with pytest.raises(RuntimeError, match="DDP"):
-            optim.AdamW(model.parameters()).step_in_backward(given)
+            optim.AdamW(model.parameters()).step_in_backward(given, max_param_grad_norm=None)
 
 
 @on_ranks(2)
@@ -78,11 +82,11 @@ def backward_with_replicas_that_come_later_is_refused():
     model = network()
     optimizer = optim.AdamW(model.parameters())
     with mock.patch.object(dist, "is_initialized", lambda: False):
-        optimizer.step_in_backward(model)
+        optimizer.step_in_backward(model, max_param_grad_norm=None)
     with pytest.raises(RuntimeError, match="drift"):
         model(randn((4, 8), DEVICE)).sum().backward()
 
     alone = init_device_mesh(DEVICE, (2, 1), mesh_dim_names=("copies", "shards"))["shards"]
     model = fully_shard(network(), mesh=alone)
     with pytest.raises(RuntimeError, match="drift"):
-        optim.AdamW(model.parameters()).step_in_backward(model)
+        optim.AdamW(model.parameters()).step_in_backward(model, max_param_grad_norm=None)

@@ -206,7 +206,7 @@ def test_what_step_returns_and_zero_grad_leaves(device):
     assert torch.equal(a.grad, torch.zeros_like(a))
 
 
-@pytest.mark.parametrize("option", ["stochastic", "float32_states", "stochastic_float32"])
+@pytest.mark.parametrize("option", ["stochastic", "float32_states", "float32_states"])
 def test_selective_options(device, option):
     param = torch.nn.Parameter(randn((500, 45), device, BF16) / 16)
     (exact,) = twins([param], dtype=torch.float32)

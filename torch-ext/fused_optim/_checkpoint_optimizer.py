@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain, repeat
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
 from ._optimizer import FusedOptimizer
 from ._options import check_group
-from ._state import loading, pinned, saved_groups, saving, storage
-from ._state.layout import explaining_shortage
+from ._state import loading, loans, pinned, saved_entries, saved_groups, saving, storage
+from ._state.layout import Layout, explaining_shortage
+from ._state.saved_entries import LostInTemplate, Reading, Source
 from ._types import Group
-
-# A loaded state may use the checkpoint's memory, but not that of another optimizer.
-_ALL_OPTIMIZERS: WeakSet[FusedOptimizer] = WeakSet()
 
 
 class CheckpointOptimizer(FusedOptimizer):
     def _attach(self) -> None:
         super()._attach()
         self.register_state_dict_post_hook(type(self)._to_checkpoint, prepend=True)  # type: ignore[arg-type]
-        _ALL_OPTIMIZERS.add(self)
 
     def _required_keys(self) -> list[str]:
         """A checkpoint whose groups lack one of these is from another optimizer."""
@@ -33,16 +30,22 @@ class CheckpointOptimizer(FusedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values that any tool can store."""
-        pinned.wait_for_steps()
+        self._refuse_while_averaged()
+        self._prepare_to_write()  # a distributed checkpoint loads into what this returns
         # A checkpoint's groups must describe its tensors, so changed options take effect now.
         self._fitter.in_place(self.param_groups, self.state, self._name_tensor)
+        loans.mark_as_live(storage.tensors_in(self.state.values()))
         checkpoint = super().state_dict()
-        if self._record["template"]:
-            self._record["template"].hand_out(checkpoint["state"])
+        if self._record.template:
+            self._record.template.hand_out(checkpoint["state"])
         return checkpoint
 
     def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
-        return saving.save(packed, self._rule, self.param_groups, self._built_with())
+        saved = saving.save(packed, self._rule, self.param_groups, self._optional_keys)
+        # A graph's replay would not end the loans.
+        lender = None if self._record.graphs else self._record.loans
+        state = saving.as_snapshot(saved["state"], packed["state"], self._rule, lender)
+        return {**saved, "state": state}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -51,7 +54,8 @@ class CheckpointOptimizer(FusedOptimizer):
         Args:
             state_dict: from `state_dict()` of this class, or of its counterpart in torch or timm.
         """
-        if self._record["refusal"] != _HALF_LOADED:
+        record = self._record
+        if record.refusal != _HALF_LOADED:
             self._refuse_while_blocked()
         pinned.wait_for_steps()
         pre_hooks, post_hooks = self._load_hooks()
@@ -59,30 +63,31 @@ class CheckpointOptimizer(FusedOptimizer):
         for hook in pre_hooks:
             state_dict = hook(self, state_dict) or state_dict
         groups, readings, unowned = self._read_checkpoint(state_dict)
+        loading.refuse_what_graphs_miss(readings, self.state, record.graphs)
 
-        others = [other for other in _ALL_OPTIMIZERS if other is not self]
+        given = storage.tensors_in(state_dict["state"].values())
+        record.loans.end(but=given)
         own = storage.addresses(self.state.values())
         # The old state goes as the new one comes, so running out of memory leaves neither.
-        self._record["refusal"] = _HALF_LOADED if self.state else self._record["refusal"]
+        record.refusal = _HALF_LOADED if self.state else record.refusal
         with explaining_shortage(self._rule, groups):
-            state = loading.make_state(readings, self.state, others, self._record["was_captured"])
-        taken = storage.addresses(state.values()) - own
-        self._record["borrowed"] += loading.borrowed_tensors(
-            state_dict["state"].values(), taken, self._rule
-        )
+            state = loading.make_state(readings, self.state, record.graphs)
+        ours = ({k: e[k] for k in self._rule.state_keys if k in e} for e in state.values())
+        taken = storage.addresses(ours) - own
+        record.loans.add(tensor for tensor in given if storage.address_of(tensor) in taken)
         saved_groups.reuse_lr_tensors(groups, self.param_groups)
         self.__setstate__(
             {"state": defaultdict(dict, {**state, **unowned}), "param_groups": groups}
         )
-        self._record.update(refusal=None, template=None, is_in_use=True)
-        if self._record["backward"]:
-            self._record["backward"].abandon_round()
+        record.refusal = record.template = None
+        if record.backward:
+            record.backward.abandon_round()
         for hook in post_hooks:
             hook(self)
 
     def _read_checkpoint(
         self, state_dict: dict[str, Any]
-    ) -> tuple[list[Group], list[loading.Reading], dict[Any, Any]]:
+    ) -> tuple[list[Group], list[Reading], dict[Any, Any]]:
         """The new groups, each parameter's state, and the entries that belong to no parameter."""
         if not {"state", "param_groups"} <= set(state_dict):
             raise ValueError(
@@ -93,33 +98,39 @@ class CheckpointOptimizer(FusedOptimizer):
                 "loaded state dict has a different number of parameter groups: "
                 f"expected {len(self.param_groups)}, got {len(state_dict['param_groups'])}"
             )
-        groups, readings, state = [], list[loading.Reading](), dict(state_dict["state"])
-        all_built_with = self._built_with()
-        if template := self._record["template"]:
-            state = template.loaded_part(state)
-        for number, (raw, current) in enumerate(zip(state_dict["param_groups"], self.param_groups)):
-            entry, live, built_with = None, None, all_built_with[number]
-            # Until it is used, a program may still be setting the optimizer up through its groups.
-            is_set_up = self._record["is_in_use"] and not template
-            asked = built_with if is_set_up else saved_groups.sticky_options(current)
+        saved_groups.refuse_another_order(state_dict["param_groups"], self.param_groups)
+        whole = saved_entries.by_position(
+            state_dict["state"], state_dict["param_groups"], self._rule
+        )
+        template = self._record.template
+        is_in_place = not storage.addresses(whole.values()).isdisjoint(
+            storage.addresses(self.state.values())
+        )
+        is_template = is_in_place or bool(template and template.is_behind(whole))
+        state = dict(template.loaded_part(whole) if template else whole)
+        # A program may have appended a group by hand.
+        all_given = chain(self._record.given, repeat({}))
+        groups, readings = list[Group](), list[Reading]()
+        for raw, current, given in zip(state_dict["param_groups"], self.param_groups, all_given):
+            subject = f"group {len(groups)}"
             try:
-                saved = saved_groups.read(raw, current, built_with, self._required_keys())
-                group = saved_groups.merge(saved, current, asked, self.defaults)
+                saved = saved_groups.read(raw, current, self._rule, self._required_keys())
+                group = saved_groups.merge(saved.options, current, given, self.defaults)
                 self._adopt_group(group)
                 check_group(self._rule, group, is_new=False)
-                self._check_members(group, number)
-                groups.append(group)
+                self._check_members(group, len(groups))
+                source = Source(saved, Layout(self._rule, group), given, is_template)
                 for key, param in zip(raw["params"], group["params"]):
+                    subject = self._name_tensor("", len(readings))
                     entry, live = state.pop(key, None) or {}, self.state.get(param, {})
-                    adopted = self._adopt_entry(entry, saved) if entry else entry
-                    all_three = saved, group, asked
-                    readings.append(loading.read_entry(adopted, param, self._rule, all_three, live))
+                    entry = self._adopt_entry(entry, saved.options) if entry else entry
+                    readings.append(saved_entries.read_entry(entry, param, source, live))
+                subject, entries = f"group {len(groups)}", map(whole.get, raw["params"])
+                saved_entries.refuse_missing(saved, entries, group["params"], self._rule)
+                groups.append(group)
             except (TypeError, ValueError) as error:
-                if isinstance(error, loading.LostInTemplate) and storage.shares_memory(entry, live):
-                    self._record["refusal"] = _HALF_LOADED
-                subject = (
-                    f"group {number}" if entry is None else self._name_tensor("", len(readings))
-                )
+                if isinstance(error, LostInTemplate) and is_template:
+                    self._record.refusal = _HALF_LOADED
                 raise ValueError(f"checkpoint, {subject}: {error}") from None
         return groups, readings, state
 

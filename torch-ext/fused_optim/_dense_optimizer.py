@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _dtensor
 from ._backward.handle import BackwardHandle
 from ._master_optimizer import MasterWeightOptimizer
-from ._optimizer import evaluate, never_compiled
+from ._optimizer import HOLDS_AVERAGES, evaluate, never_compiled
 from ._options import plain
 from ._rules import AVERAGE
 from ._state import pinned, weights
@@ -27,15 +27,19 @@ _SHARED_ARGUMENTS = """
 maximize: ascend instead of descending.
 max_grad_norm: clip to this global norm, without rewriting the gradients.
 skip_nonfinite: skip a step whose gradient norm is inf or NaN.
-rounding: "stochastic" rounds every bfloat16 store without bias.
+rounding: of 16-bit stores. By default "stochastic", which has no bias; "nearest" is torch's.
 master_weights: keep bfloat16 weights exact as float32, with a 16-bit residual.
-state_dtype: torch.float32, torch.bfloat16 or torch.int8; by default the parameter's.
+state_dtype: torch.float32, torch.bfloat16 or torch.int8; by default the parameter's, but
+    float32 beside float16.
 seed: of the rounding noise.
 ema_decay: keep an average of the weights, for `ema_weights` and `ema_state_dict`.
+ema_warmup: let the average's decay rise to `ema_decay`, so that it forgets its start.
 offload: keep the state of GPU parameters in pinned host memory. The results are the same.
 fused: let the kernel unscale and skip for GradScaler, which then does not wait for the GPU.
 foreach, capturable: accepted as in torch. The kernels run either way.
 """
+
+_NOT_GIVEN: Any = ...
 
 
 class DenseOptimizer(MasterWeightOptimizer):
@@ -53,14 +57,14 @@ class DenseOptimizer(MasterWeightOptimizer):
                 if several optimizers or ranks are to share one. By default it is measured.
         """
         loss = evaluate(closure)
-        if self._record["backward"] is None:
+        if self._record.backward is None:
             self._take_step(None, grad_norm)
         else:
-            never_compiled(BackwardHandle.finish)(self._record["backward"], self)
+            never_compiled(BackwardHandle.finish)(self._record.backward, self)
         return loss
 
     def step_in_backward(
-        self, model: torch.nn.Module, *, max_param_grad_norm: float | None = None
+        self, model: torch.nn.Module, *, max_param_grad_norm: float | None = _NOT_GIVEN
     ) -> BackwardHandle:
         """Steps each parameter as soon as its gradient is final, and frees that gradient.
 
@@ -70,8 +74,13 @@ class DenseOptimizer(MasterWeightOptimizer):
 
         Args:
             model: the module with the parameters, after FSDP2 has sharded it. DDP is refused.
-            max_param_grad_norm: clip each gradient alone to this norm.
+            max_param_grad_norm: must be given: a norm to clip each gradient to alone, or None.
         """
+        if max_param_grad_norm is _NOT_GIVEN:
+            raise TypeError(
+                "step_in_backward needs max_param_grad_norm, as a limit for each gradient or None. "
+                "clip_grad_norm_ would find no gradients after backward, and clip nothing"
+            )
         handle = BackwardHandle(self, model, plain(max_param_grad_norm))
         self._set_backward(handle)
         return handle
@@ -96,23 +105,29 @@ class DenseOptimizer(MasterWeightOptimizer):
         return weights.state_dict_with(model, averaged, average_of)
 
     @contextmanager
-    def ema_weights(self) -> Iterator[None]:
+    def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
         """Inside, the parameters hold their averages. Afterwards they have their own bits again.
 
-        It keeps a copy of those parameters meanwhile, and refuses a step.
+        It keeps a copy of those parameters meanwhile, and refuses a step and a checkpoint.
+
+        Args:
+            model: the module with the parameters. Its buffers are then put back too, so that
+                `update_bn` can run inside.
         """
         entries = {param: self.state.get(param, {}) for param in self._averaged()}
         averages = {param: entry[AVERAGE] for param, entry in entries.items() if AVERAGE in entry}
         for param, average in averages.items():
             weights.expect_settable(AVERAGE, average, param)
+        if model is not None:
+            weights.named_tensors(model, entries)
         pinned.wait_for_steps()
-        outer = self._record["refusal"]
+        outer = self._record.refusal
         try:
-            self._record["refusal"] = "the parameters hold their averages inside ema_weights()"
-            with weights.holding(averages):
+            self._record.refusal = HOLDS_AVERAGES
+            with weights.holding(averages), weights.keeping_buffers(model):
                 yield
         finally:
-            self._record["refusal"] = outer
+            self._record.refusal = outer
 
     def _averaged(self) -> dict[Tensor, Layout]:
         averaged = self._trained(
@@ -120,4 +135,5 @@ class DenseOptimizer(MasterWeightOptimizer):
         )
         if not averaged:
             raise ValueError("there is no average of the weights: set ema_decay")
+        weights.refuse_fsdp1(averaged)
         return averaged

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from ._checkpoint_optimizer import CheckpointOptimizer
 from ._rules import AVERAGE, RESIDUAL, STEP
@@ -35,6 +34,7 @@ class MasterWeightOptimizer(CheckpointOptimizer):
         """
         self._refuse_while_blocked()
         layout = self._layout_of(param)
+        weights.refuse_fsdp1([param])
         if param.dtype != torch.float32 and not layout.has_residual(param):
             raise ValueError(
                 f"param: expected float32, or bfloat16 with master_weights=True, got {param.dtype}"
@@ -42,7 +42,10 @@ class MasterWeightOptimizer(CheckpointOptimizer):
         weights.expect_settable("value", value, param)
         if layout.has_residual(param) and RESIDUAL not in self.state.get(param, {}):
             self._create_all_states(param)
-        self._set_weight(param, value)
+        entry = self.state.get(param, {})
+        # The average starts as the weight before the first step.
+        self._set_weight(param, value, restarts_average=AVERAGE in entry and bool(entry[STEP] == 0))
+        weights.announce_write([param])
 
     def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
         """`model.state_dict()`, with the exact float32 value of each master weight.
@@ -61,6 +64,8 @@ class MasterWeightOptimizer(CheckpointOptimizer):
     def load_master_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
         """`model.load_state_dict(state_dict)`, but master weights take float32 values exactly.
 
+        Averages start again from these weights, so load an optimizer's checkpoint afterwards.
+
         Args:
             model: the module that holds the parameters.
             state_dict: a value for each of its keys. A bfloat16 value clears its residual.
@@ -71,9 +76,11 @@ class MasterWeightOptimizer(CheckpointOptimizer):
         def set_value(param: Tensor, value: Tensor) -> None:
             if param in masters and RESIDUAL not in self.state.get(param, {}):
                 self._create_all_states(param)
-            self._set_weight(param, value)
+            self._set_weight(param, value, restarts_average=True)
 
-        weights.load_into(model, state_dict, self._trained(lambda *_: True), set_value)
+        trained = self._trained(lambda *_: True)
+        weights.refuse_fsdp1(trained)
+        weights.load_into(model, state_dict, trained, set_value)
 
     def _layouts(self) -> dict[Tensor, Layout]:
         layouts = [Layout(self._rule, group) for group in self.param_groups]
@@ -107,14 +114,12 @@ class MasterWeightOptimizer(CheckpointOptimizer):
         self._make_state(lambda param: param.requires_grad or param is wanted)
 
     @torch.no_grad()
-    def _set_weight(self, param: Tensor, value: Tensor) -> None:
-        pinned.wait_for_steps()
+    def _set_weight(self, param: Tensor, value: Tensor, restarts_average: bool) -> None:
+        self._prepare_to_write()
         entry = self.state.get(param, {})
         if RESIDUAL in entry and param.dtype == torch.bfloat16:
             master.split_into(local(value), param, entry[RESIDUAL])
         else:
             local(param).copy_(local(value))
-        increment_version(param)
-        # The average starts as the weight before the first step.
-        if AVERAGE in entry and entry[STEP] == 0:
+        if AVERAGE in entry and restarts_average:
             local(entry[AVERAGE]).copy_(local(master.exact_weight(param, entry.get(RESIDUAL))))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,17 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._rules import Option, Rule, is_on
+from ._rules import RULES, Option, Rule, is_on
 from ._types import Group
 
 # Scripts and torch's own tests look for torch's words.
 _TORCH_NAMES = {"lr": "learning rate", "eps": "epsilon value"}
+
+# The keys that some class here, or its counterpart in timm, honours.
+_KNOWN_KEYS = {"caution", *(key for rule in RULES.values() for key in rule.group_keys)}
+_FOREIGN_KEYS = {name: _KNOWN_KEYS - set(rule.group_keys) for name, rule in RULES.items()}
+# Under these values, and otherwise under None, False and 0, such a key asks for nothing.
+_HARMLESS = {"bias_correction": (None, True, "global"), "second_moment": (None, "per_element")}
 
 
 def plain(value: Any) -> Any:
@@ -59,14 +64,40 @@ def _check_range(group: Group, option: Option, lowest: float) -> None:
         raise ValueError(f"Invalid {torch_name}: {value}")
 
 
+def unhonoured_keys(rule: Rule, group: Group) -> list[str]:
+    """Those under which the group asks for what only another class does."""
+
+    def is_harmless(key: str, value: Any) -> bool:
+        # timm's schedulers keep a number under `lr_scale`, and apply it themselves.
+        return not isinstance(value, Tensor) and (
+            key == "lr_scale" or value in _HARMLESS.get(key, (None, False))
+        )
+
+    foreign = _FOREIGN_KEYS[rule.name]
+    return [key for key in group if key in foreign and not is_harmless(key, plain(group[key]))]
+
+
+def has_foreign_keys(rule: Rule, group: Group) -> bool:
+    """Even harmless ones. It refuses the others."""
+    if _FOREIGN_KEYS[rule.name].isdisjoint(group):
+        return False
+    for key in unhonoured_keys(rule, group):
+        raise ValueError(f"{key} is not built for {rule.name}, and would have no effect; remove it")
+    return True
+
+
+def check_seed(seed: Any) -> None:
+    if not hasattr(seed, "__index__") or not -(2**63) <= plain(seed) < 2**64:
+        raise ValueError(f"seed: expected an int of 64 bits, got {seed!r}")
+
+
 def check_group(rule: Rule, group: Group, is_new: bool) -> None:
     """As in torch, only a new group must have an lr >= 0. A scheduler's may end just below."""
     for option in (*rule.options, *rule.otherwise.options):
         if "number" in option.type:
             _check_range(group, option, 0 if is_new and option.key == "lr" else option.lowest)
-    seed = group.get("seed", 0)
-    if not hasattr(seed, "__index__") or not -(2**63) <= operator.index(seed) < 2**64:
-        raise ValueError(f"seed: expected an int of 64 bits, got {seed!r}")
+    check_seed(group.get("seed", 0))
+    has_foreign_keys(rule, group)
     if isinstance(group.get("ema_decay"), bool):
         raise ValueError(
             f"ema_decay: expected a number in [0, 1] or None, got {group['ema_decay']}"

@@ -14,6 +14,7 @@ BLOCK_SIZE: int = DECLARED["block_size"]
 STEP: str = DECLARED["step"]
 RESIDUAL: str = DECLARED["residual"]
 AVERAGE: str = DECLARED["average"]
+REPEATS: str = DECLARED["repeats"]
 BLOCK_LAYOUT: str = DECLARED["block_layout"]
 # The keys of a group that Python reads between Muon's passes.
 RECIPE_KEYS = ("ns_coefficients", "ns_steps", "eps", "adjust_lr_fn", "matrices", "split")
@@ -65,7 +66,7 @@ class Rule:
         self.moments = [state for state in self.states if not state.counts_rows]
 
         conditions = [state.only_with for state in self.states if state.only_with]
-        keys = [*(option.key for option in self.options), *conditions, *declared["not_built"]]
+        keys = [*(option.key for option in self.options), *conditions]
         keys += RECIPE_KEYS if self.has_two_passes else ()
         self.group_keys = list(
             dict.fromkeys([*keys, "seed", "offload", *["lr_scale"] * self.by_rows])

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +81,18 @@ def is_watched() -> bool:
     )
 
 
+def varies_between_calls(number: float) -> bool:
+    """Whether torch.compile has seen it change, and now treats it as an input."""
+    if not torch.compiler.is_compiling():
+        return False
+    return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Nothing public tells a tensor of FakeTensorMode."""
+    return isinstance(local(tensor), torch._subclasses.FakeTensor)
+
+
 def has_kernel(op_name: str, dispatch_key: str) -> bool:
     """torch has no public way to ask, and warns of a second registration."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(op_name, dispatch_key)
@@ -154,22 +165,19 @@ def is_in_compiled_autograd() -> bool:
     return bool(module and module.in_compiled_autograd_region)
 
 
-def backward_roots() -> list[Tensor]:
-    """What the running calls of `backward` were given. A GPU's hooks run in another thread."""
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    code = torch.autograd.backward.__code__
-    given = [f.f_locals["tensors"] for stack in stacks for f, _ in stack if f.f_code is code]
-    return [root for roots in given for root in roots if isinstance(root, Tensor)]
-
-
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     """DDP and FSDP2 have no other way either."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def has_scaled(scaler: torch.amp.GradScaler) -> bool:
-    """Nothing public tells a scaler that is in use from one that was only made."""
-    return scaler._scale is not None
+def autograd_identity(param: Tensor) -> int:
+    """It changes when `Module.to` swaps the parameter's insides, and nothing public tells that."""
+    return param._cdata
+
+
+def revive_hooks(param: Tensor) -> None:
+    """After a swap the parameter still lists its hooks, but autograd has lost the list."""
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
 
 def fsdp_modules() -> list[Any]:

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from ._backward.trainer import InBackward
 from ._optimizer import FusedOptimizer
+from ._options import plain
 from ._rules import is_on
 from .optimizers.adam import Adam, AdamW
 from .optimizers.adan import Adan
@@ -35,7 +37,12 @@ _OWN_FIELDS: dict[type[FusedOptimizer], Fields] = {
 
 
 def for_trainer(
-    args: Any, cls: type[FusedOptimizer] = AdamW, **options: Any
+    args: Any,
+    cls: type[FusedOptimizer] = AdamW,
+    *,
+    step_in_backward: bool = False,
+    max_param_grad_norm: float | None = None,
+    **options: Any,
 ) -> tuple[Any, Mapping[str, Any]]:
     """The value for `optimizer_cls_and_kwargs` of transformers' `Trainer` or TRL's `SFTTrainer`.
 
@@ -47,25 +54,34 @@ def for_trainer(
         args: the very object that the Trainer keeps: its `TrainingArguments`, or for `SFTTrainer`
             an `SFTConfig`. It is not changed.
         cls: one of this package's classes. Muon gets `Muon.groups` of the Trainer's model.
+        step_in_backward: step each parameter in the last backward of a step, and free its gradient.
+            The Trainer then has nothing to clip, so `args.max_grad_norm` must be 0.
+        max_param_grad_norm: with `step_in_backward`, clip each gradient alone to this norm.
         **options: the other arguments of `cls`, and for Muon also `adamw` of `Muon.groups`. One
             that `args` sets is refused, and so is `max_grad_norm` unless that of `args` is 0.
     """
     if isinstance(options.get("adamw"), Iterator):  # each run of the Trainer reads it anew
         options["adamw"] = list(options["adamw"])
     keywords = _Keywords(args, cls, options)
+    if max_param_grad_norm is not None and not step_in_backward:
+        raise ValueError("max_param_grad_norm: expected step_in_backward=True beside it")
+    in_backward = InBackward(args, plain(max_param_grad_norm)) if step_in_backward else None
     _check_for_another_optimizer(args, cls)
     given = dict(keywords)
     if issubclass(cls, Muon):
         given.pop("adamw", None)
     # The Trainer would find a bad option only after the model and the data have been prepared.
     inspect.signature(cls).bind([], **given)
-    cls([{"params": []}], **given)
+    sample = cls([{"params": []}], **given)
+    if in_backward:
+        in_backward.attach(sample)
     if issubclass(cls, Adan) and "betas" not in options and _read(args, _BETAS) != _DEFAULT_BETAS:
         warnings.warn(
             "Adan does not use adam_beta1 and adam_beta2; pass its three `betas` to for_trainer",
             stacklevel=2,
         )
-    return _MuonFactory(cls) if issubclass(cls, Muon) else cls, keywords
+    build = in_backward.builder(cls) if in_backward else cls
+    return _MuonFactory(cls, build) if issubclass(cls, Muon) else build, keywords
 
 
 class _Keywords(Mapping[str, Any]):
@@ -113,8 +129,8 @@ class _Keywords(Mapping[str, Any]):
 class _MuonFactory:
     """Only to a factory does the Trainer show its model: it calls `factory()(model, **kwargs)`."""
 
-    def __init__(self, cls: type[Muon]) -> None:
-        self._cls = cls
+    def __init__(self, cls: type[Muon], build: type) -> None:
+        self._cls, self._build = cls, build
 
     def __call__(self, model: Any = None, *, adamw: Any = (), **options: Any) -> Any:
         if model is None:
@@ -130,7 +146,7 @@ class _MuonFactory:
                 "Muon found no trainable hidden matrix, so AdamW would step everything; use AdamW, "
                 "or FSDP2 if FSDP1 has flattened the matrices"
             )
-        return self._cls(groups, **options)
+        return self._build(groups, **options)
 
 
 def _fields_of(cls: Any) -> Fields:
@@ -178,3 +194,7 @@ def _refuse_what_deepspeed_breaks(args: Any, cls: type, options: Mapping[str, An
                 f"{key} would see one rank's part of the gradients under DeepSpeed; "
                 "to clip, set 'gradient_clipping' in its config"
             )
+    if options.get("ema_decay") is not None:
+        raise ValueError(
+            "ema_decay would average DeepSpeed's flat copies, and not the model's own weights"
+        )

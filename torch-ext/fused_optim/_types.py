@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Union
+from typing import Any, Literal, Union
 
 from torch import Tensor
 
 Number = Union[float, Tensor]
 # One mask for all parameters, or for each group a mask, None or True.
 Masks = Union[Tensor, None, list[Any]]
+Rounding = Literal["stochastic", "nearest"]
 Params = Iterable[Any]
 Closure = Callable[[], Any]
 # A parameter group, and the state of one parameter.

@@ -9,9 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ._state.layout import new_counter, zeros_like
+from ._rules import RULES
+from ._state.layout import Layout, new_counter, zeros_like
 from ._step.functional import expect_tensors, step_lists
-from ._types import Number, Params
+from ._types import Number, Params, Rounding
 from .optimizers.adam import step_adam_lists
 from .optimizers.adan import COLUMNS as _ADAN_COLUMNS
 from .optimizers.selective_adam import SelectiveAdam
@@ -43,6 +44,9 @@ def adan_multi_tensor(
     epsilon: float,
     no_prox: bool,
     clip_global_grad_norm: Number,
+    *,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """Adan with given corrections on lists of tensors, as sail-sg's kernel takes them.
 
@@ -53,6 +57,7 @@ def adan_multi_tensor(
         bias_correction1, bias_correction2, bias_correction3_sqrt: 1 - beta^step, the last's root.
         decay, epsilon: `adan`'s weight_decay and eps.
         clip_global_grad_norm: multiplies the gradients, which are written back.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     if len(tensor_lists) != 6:
         raise ValueError(f"tensor_lists: expected 6 lists, got {len(tensor_lists)}")
@@ -63,14 +68,15 @@ def adan_multi_tensor(
         "eps": epsilon,
         "weight_decay": decay,
         "no_prox": no_prox,
-        "step": 1,  # which the corrections replace
+        # The corrections replace it, but the rounding noise needs a number that tells steps apart.
+        "step": 1 + bias_correction1 + bias_correction2 + bias_correction3_sqrt,
         "bias_correction1": bias_correction1,
         "bias_correction2": bias_correction2,
         "bias_correction3_sqrt": bias_correction3_sqrt,
     }
     columns = dict(zip(_ADAN_COLUMNS, tensor_lists))
     scale = _divisor(clip_global_grad_norm)
-    step_lists("adan", columns, [group], grad_scale=scale, narrow_states=True)
+    step_lists("adan", columns, [group], rounding, seed, grad_scale=scale, narrow_states=True)
 
 
 def _divisor(factor: Number) -> Number | None:
@@ -100,6 +106,9 @@ def adan_single_tensor(
     eps: float,
     no_prox: bool,
     grad_scale: Number,
+    *,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """`adan_multi_tensor` on one tensor.
 
@@ -109,6 +118,7 @@ def adan_single_tensor(
         beta1, beta2, beta3, lr, decay, eps, no_prox: as there.
         bias_correction1, bias_correction2, bias_correction3_sqrt: as there.
         grad_scale: multiplies the gradient, which is written back.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     tensors = [p, g, exp_avg, exp_avg_sq, exp_avg_diff, pre_g]
     expect_tensors("tensors", [*tensors, p_copy])
@@ -118,6 +128,7 @@ def adan_single_tensor(
     adan_multi_tensor(
         0, None, [[tensor] for tensor in tensors], beta1, beta2, beta3, bias_correction1,
         bias_correction2, bias_correction3_sqrt, lr, decay, eps, no_prox, grad_scale,
+        rounding=rounding, seed=seed,
     )  # fmt: skip
     if copies:
         p_copy.detach().copy_(p.detach())
@@ -135,32 +146,39 @@ def _check_copy(p_copy: Tensor, p: Tensor) -> None:
 def adam(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step_t: Tensor,
     beta1: float, beta2: float, lr: Number, eps: float,
+    *, rounding: Rounding = "stochastic", seed: int = 0,
 ) -> None:  # fmt: skip
     """Adam without decay on one tensor.
 
     Args:
         param, grad, exp_avg, exp_avg_sq: the weights, their gradient and their moments.
         step_t: a 0-d float32 tensor, which is incremented before use.
-        beta1, beta2, lr, eps: as in `fused_adamw`.
+        beta1, beta2, lr, eps, rounding, seed: as in `fused_adamw`.
     """
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": 0.0}
-    step_adam_lists([[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]], options)
+    step_adam_lists(
+        [[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]],
+        options,
+        rounding=rounding,
+        seed=seed,
+    )
 
 
 def fused_adam(
     param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step_t: Tensor,
     beta1: float, beta2: float, lr: Number, eps: float,
+    *, rounding: Rounding = "stochastic", seed: int = 0,
 ) -> None:  # fmt: skip
     """`adam`, but elements whose gradient is exactly 0 stay as they are.
 
     Args:
         param, grad, exp_avg, exp_avg_sq: the weights, their gradient and their moments.
         step_t: a 0-d float32 tensor, which is incremented before use.
-        beta1, beta2, lr, eps: as in `fused_adamw`.
+        beta1, beta2, lr, eps, rounding, seed: as in `fused_adamw`.
     """
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": 0.0}
     lists = [[param], [grad], [exp_avg], [exp_avg_sq], [], [step_t]]
-    step_adam_lists(lists, {**options, "skip_zero_grads": True})
+    step_adam_lists(lists, {**options, "skip_zero_grads": True}, rounding=rounding, seed=seed)
 
 
 def single_tensor_adam(
@@ -183,6 +201,8 @@ def single_tensor_adam(
     maximize: bool,
     capturable: bool,
     differentiable: bool,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """`fused_adam` over lists, in one launch.
 
@@ -192,6 +212,7 @@ def single_tensor_adam(
         weight_decay: added to the gradient as an L2 penalty.
         has_complex, capturable: ignored.
         differentiable: must be False.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     if differentiable:
         raise ValueError("differentiable=True is not supported: the kernels record no graph")
@@ -201,20 +222,33 @@ def single_tensor_adam(
         {**options, "amsgrad": amsgrad, "maximize": maximize, "skip_zero_grads": True},
         grad_scale=grad_scale,
         found_inf=found_inf,
+        rounding=rounding,
+        seed=seed,
     )
 
 
-def step_adamw(optimizer_state: MutableMapping[Tensor, Any], group: Mapping[str, Any]) -> None:
+def step_adamw(
+    optimizer_state: MutableMapping[Tensor, Any],
+    group: Mapping[str, Any],
+    *,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
+) -> None:
     """`step_adamw_params` on `group["params"]`.
 
     Args:
-        optimizer_state, group: as there.
+        optimizer_state, group, rounding, seed: as there.
     """
-    step_adamw_params(optimizer_state, group["params"], group)
+    step_adamw_params(optimizer_state, group["params"], group, rounding=rounding, seed=seed)
 
 
 def step_adamw_params(
-    optimizer_state: MutableMapping[Tensor, Any], params: Iterable[Tensor], group: Mapping[str, Any]
+    optimizer_state: MutableMapping[Tensor, Any],
+    params: Iterable[Tensor],
+    group: Mapping[str, Any],
+    *,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """One AdamW step on those of `params` that have a gradient.
 
@@ -222,11 +256,12 @@ def step_adamw_params(
         optimizer_state: gets `step`, `moment1` and `moment2` for each parameter.
         params: the parameters.
         group: has `lr`, `adamw_betas`, `adamw_eps` and `weight_decay`.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     stepped = [param for param in params if param.grad is not None]
     grads: list[Any] = [param.grad for param in stepped]
     entries = [optimizer_state.get(param) or {} for param in stepped]
-    additions = [_missing_state(param, entry) for param, entry in zip(stepped, entries)]
+    additions = [_missing_state(param, entry, rounding) for param, entry in zip(stepped, entries)]
     complete = [{**entry, **added} if added else entry for entry, added in zip(entries, additions)]
     first, second, steps = (
         [entry[key] for entry in complete] for key in ("moment1", "moment2", "step")
@@ -235,15 +270,21 @@ def step_adamw_params(
     step_adam_lists(
         [stepped, grads, first, second, [], steps],
         {**options, "weight_decay": group["weight_decay"], "decoupled_weight_decay": True},
+        rounding=rounding,
+        seed=seed,
     )
     for param, added in zip(stepped, additions):
         if added:
             optimizer_state.setdefault(param, {}).update(added)
 
 
-def _missing_state(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Tensor]:
+def _missing_state(
+    param: Tensor, entry: Mapping[str, Any], rounding: Rounding
+) -> dict[str, Tensor]:
     added = {
-        key: zeros_like(param, param.dtype) for key in ("moment1", "moment2") if key not in entry
+        key: zeros_like(param, Layout(RULES["adam"], {"rounding": rounding}).moment_dtype(param))
+        for key in ("moment1", "moment2")
+        if key not in entry
     }
     step = entry.get("step", 0)
     if not isinstance(step, Tensor) or step.dtype != torch.float32:
@@ -266,7 +307,7 @@ class SparseGaussianAdam(SelectiveAdam):
         eps: float,
         *,
         second_moment: Literal["per_element", "per_row"] = "per_element",
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
-import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
@@ -14,23 +12,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._optimizer import FusedOptimizer
 from .._step.signals import signals_held_back
 from .._torch_internals import (
     at_end_of_backward,
+    autograd_identity,
     backward_id,
     is_in_compiled_autograd,
     local,
+    revive_hooks,
     spec_of,
 )
 from .overlap import HeldBucket
 from .refusals import (
+    check_limit,
     check_model,
-    is_a_scaler_at_work,
     options_of,
     refusal,
+    refuse_float16_autocast,
     refuse_late_options,
     refuse_norms,
     refuse_replicas,
@@ -41,16 +41,8 @@ from .rehearsal import forget_state, rehearse_step
 # A launch for each tensor would take several times as long, and more would only hold gradients.
 BUCKET_ELEMENTS = 1 << 26
 
-# For each hooked parameter, a weak reference to its handle.
-_HANDLES = WeakIdKeyDictionary()
-
-
-def _refuse_second_handle(params: list[Tensor]) -> None:
-    if any(param in _HANDLES for param in params):
-        gc.collect()  # an optimizer that was dropped may linger in a cycle with its scheduler
-    earlier = (_HANDLES[param]() for param in params if param in _HANDLES)
-    if any(handle is not None and handle._hooks for handle in earlier):
-        raise refusal("a parameter that already has it", "remove() the first handle")
+# By the id of each hooked parameter. torch cannot swap a tensor that has a weak reference.
+_HANDLES: weakref.WeakValueDictionary[int, BackwardHandle] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -72,13 +64,15 @@ class _Round:
 class BackwardHandle:
     """What `step_in_backward` returns."""
 
-    def __init__(self, optimizer: FusedOptimizer, model: nn.Module, limit: float | None) -> None:
-        if limit is not None and (isinstance(limit, (bool, str)) or not 0 < limit <= math.inf):
-            raise ValueError(f"max_param_grad_norm: expected a number > 0 or None, got {limit!r}")
+    def __init__(
+        self, optimizer: FusedOptimizer, model: nn.Module | None, limit: float | None
+    ) -> None:
+        check_limit(limit)
         params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         refuse_norms(optimizer.param_groups)
         check_model(model, params)
-        _refuse_second_handle(params)
+        if any(id(param) in _HANDLES for param in params):
+            raise refusal("a parameter that already has it", "remove() the first handle")
         # Hooks that kept their optimizer alive would go on stepping beside its successor.
         self._optimizer, self._limit = weakref.ref(optimizer), limit
         self._round: _Round | None = None
@@ -87,13 +81,13 @@ class BackwardHandle:
         self._lock = threading.RLock()
 
         self._hooks = [p.register_post_accumulate_grad_hook(self._on_gradient) for p in params]
-        hooked = set(params)
-        for module in model.modules():
-            if own := [id(p) for p in module.parameters(recurse=False) if p in hooked]:
+        self._hooked = {param: autograd_identity(param) for param in params}
+        for module in () if model is None else model.modules():
+            if own := [p for p in module.parameters(recurse=False) if p in self._hooked]:
                 hook = _OnForward(weakref.ref(self), own)
                 self._hooks.append(module.register_forward_pre_hook(hook))
-        _HANDLES.update({param: weakref.ref(self) for param in params})
-        weakref.finalize(optimizer, self._unhook)
+        _HANDLES.update({id(param): self for param in params})
+        self._unhook = weakref.finalize(optimizer, self._remove_hooks)
 
     def remove(self) -> None:
         """Goes back to stepping in `step()` alone. A step that backward has begun is finished."""
@@ -113,9 +107,18 @@ class BackwardHandle:
         finally:
             self._is_accumulating = outer
 
-    def _unhook(self) -> None:
+    def _remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        while self._hooked:
+            del _HANDLES[id(self._hooked.popitem()[0])]
+
+    def _follow_swaps(self, params: Iterable[Tensor]) -> None:
+        """`Module.to` may have swapped a parameter's insides, which its hooks do not survive."""
+        for param in params:
+            if self._hooked[param] != (identity := autograd_identity(param)):
+                revive_hooks(param)
+                self._hooked[param] = identity
 
     def _begin(self, optimizer: FusedOptimizer) -> _Round:
         """Validates all that can be, before the first weight is written."""
@@ -123,8 +126,6 @@ class BackwardHandle:
         params = list(chain.from_iterable(group["params"] for group in groups))
         refuse_norms(groups)
         refuse_replicas(params)  # the ranks may have joined since
-        if self._is_first and is_a_scaler_at_work():
-            raise scaler_refusal()
         unproven = rehearse_step(optimizer, makes_state=self._is_first)
         self._is_first = False
         positions = {id(param): position for position, param in enumerate(params)}
@@ -160,12 +161,13 @@ class BackwardHandle:
             stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
             if stream not in [now.stream]:  # a stream's != says False beside None
                 self._drain(now)
-            now.taken.add(now.positions[id(param)])
-            now.bucket.append(param)
-            now.elements, now.stream = now.elements + param.numel(), stream
+            # A full bucket waits for the next gradient, so that all its last one's hooks have run.
             if now.elements >= BUCKET_ELEMENTS:
                 step_or_hold = self._hold if now.offloads else self._flush
                 step_or_hold(now)
+            now.taken.add(now.positions[id(param)])
+            now.bucket.append(param)
+            now.elements, now.stream = now.elements + param.numel(), stream
             # A reentrant checkpoint runs a backward of its own.
             if (backward := backward_id()) >= 0 and backward not in now.backwards:
                 now.backwards.add(backward)
@@ -233,6 +235,7 @@ class BackwardHandle:
         unused = [p for p in (now.unproven if now else ()) if p.grad is None and id(p) not in taken]
         self._step(optimizer, list(rest.values()), list(rest))
         self._round = None
+        self._follow_swaps(self._hooked)
         if now:
             forget_state(optimizer, unused)
             refuse_late_options(now.options, options_of(groups, optimizer._rule.group_keys))
@@ -240,16 +243,20 @@ class BackwardHandle:
 
 @dataclass
 class _OnForward:
-    """Refuses to recompute a checkpointed module from weights that have already been stepped."""
+    """Readies a module's parameters for backward, or refuses what would make its steps wrong."""
 
     handle: Any  # a weak reference
-    param_ids: list[int]
+    params: list[Tensor]
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
-        if torch.compiler.is_compiling() or backward_id() < 0 or not (handle := self.handle()):
+        if torch.is_grad_enabled():
+            refuse_float16_autocast()
+        if torch.compiler.is_compiling() or not (handle := self.handle()):
             return
-        for param_id in self.param_ids:
-            handle._refuse_if_taken(param_id, "was used in backward")
+        handle._follow_swaps(self.params)
+        # A checkpointed module must not be recomputed from weights that have been stepped.
+        for param in self.params if backward_id() >= 0 else ():
+            handle._refuse_if_taken(id(param), "was used in backward")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model, or a pickled one, has a hook that does nothing."""

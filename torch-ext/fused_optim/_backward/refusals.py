@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._options import plain
 from .._rules import is_on
-from .._torch_internals import backward_roots, has_scaled, is_managed_by_fsdp1, spec_of
+from .._torch_internals import is_managed_by_fsdp1, spec_of
 from .._types import Group
 
 
@@ -22,8 +22,22 @@ def refusal(what: str, why: str) -> RuntimeError:
 
 def scaler_refusal() -> RuntimeError:
     return refusal(
-        "GradScaler", "an overflow is not known in time; use bfloat16, and delete the scaler"
+        "GradScaler",
+        "backward has stepped by scaled gradients; use bfloat16 without a scaler, and start again",
     )
+
+
+def refuse_float16_autocast() -> None:
+    """A scaler shows itself to an optimizer only after backward, when the weights are spoilt."""
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
+            why = "it needs a GradScaler, whose overflows are not known in time; use bfloat16"
+            raise refusal("float16 autocast", why)
+
+
+def check_limit(limit: float | None) -> None:
+    if limit is not None and (isinstance(limit, (bool, str)) or not 0 < limit <= math.inf):
+        raise ValueError(f"max_param_grad_norm: expected a number > 0 or None, got {limit!r}")
 
 
 def refuse_norms(groups: Sequence[Group]) -> None:
@@ -31,26 +45,6 @@ def refuse_norms(groups: Sequence[Group]) -> None:
         if any(is_on(group.get(key)) for group in groups):
             why = "the global norm is not known in time; max_param_grad_norm clips each tensor"
             raise refusal(key, why)
-
-
-def _ends_in_a_product(loss: Tensor) -> bool:
-    """A script may still add or divide losses after it has scaled them."""
-    nodes = [loss.grad_fn]
-    for _ in range(4):
-        if any(node and node.name() == "MulBackward0" for node in nodes):
-            return True
-        nodes = [earlier for node in nodes if node for earlier, _ in node.next_functions]
-    return False
-
-
-def is_a_scaler_at_work() -> bool:
-    """A scaler shows itself to an optimizer only after backward, when the weights would be spoilt.
-    The signs before that are a loss that ends in a product, and a scaler that has been used."""
-    if not any(map(_ends_in_a_product, backward_roots())):
-        return False
-    gc.collect()
-    scalers = (own for own in gc.get_objects() if issubclass(type(own), torch.amp.GradScaler))
-    return any(map(has_scaled, scalers))
 
 
 def _ddp_refusal() -> RuntimeError:
@@ -66,12 +60,14 @@ def refuse_replicas(params: Sequence[Tensor]) -> None:
         raise _ddp_refusal()
 
 
-def check_model(model: nn.Module, params: list[Tensor]) -> None:
+def check_model(model: nn.Module | None, params: list[Tensor]) -> None:
     if any(map(is_managed_by_fsdp1, params)):
         raise refusal("FSDP1", "use FSDP2")
+    refuse_replicas(params)
+    if model is None:
+        return
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise _ddp_refusal()
-    refuse_replicas(params)
     members = set(params)
     if members.isdisjoint(model.parameters()):
         raise ValueError(

@@ -25,6 +25,13 @@ def is_packed(entry: Entry) -> bool:
     return _is_there(entry, BLOCK_LAYOUT)
 
 
+def has_saved_scales(entry: Entry) -> bool:
+    """Live ones are flat."""
+    return is_packed(entry) and any(
+        getattr(value, "ndim", 0) > 1 for key, value in entry.items() if key.endswith("_scale")
+    )
+
+
 def moments_in(entry: Entry, rule: Rule) -> list[State]:
     return [s for s in rule.moments if _is_there(entry, s.codes if is_packed(entry) else s.key)]
 
@@ -100,7 +107,7 @@ def step_in(entry: Entry) -> float:
 
 
 def checked(entry: Entry, param: Tensor, rule: Rule) -> Entry:
-    """The entry in format 2. It refuses one that `convert` could misread."""
+    """The entry in today's format. It refuses one that `convert` could misread."""
     entry = format_1.upgrade(entry, param, rule)
     packed = is_packed(entry) or any(state.codes in entry for state in rule.moments)
     required = [STEP, *[BLOCK_LAYOUT] * packed]

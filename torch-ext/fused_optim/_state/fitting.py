@@ -12,6 +12,7 @@ from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule
 from .._types import Entry, Group, Namer
 from . import format_1, pinned
 from .conversion import Conversion, checked, is_packed, moments_in
+from .graphs import GraphMemory, graph_refusal
 from .layout import Layout, explaining_shortage, is_16_bit, pinned_bytes, row_square_dtype
 
 
@@ -45,7 +46,7 @@ def _moments_fit(entry: Entry, param: Tensor, layout: Layout) -> bool:
     return True
 
 
-def _fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
+def fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
     """Whether the entry has the layout's keys and dtypes. The step checks the rest."""
     needed = [
         STEP,
@@ -65,27 +66,29 @@ def _was_widened(entry: Entry, param: Tensor, layout: Layout) -> bool:
     """Whether only the parameter has changed, as when a 16-bit model is evaluated in float32."""
     dtypes = (torch.bfloat16, torch.float16) if layout.state_dtype is None else ()
     earlier = (torch.empty(param.shape, dtype=dtype, device="meta") for dtype in dtypes)
-    return not is_16_bit(param.dtype) and any(_fits(entry, own, layout) for own in earlier)
-
-
-def _has_grad(param: Tensor) -> bool:
-    return param.grad is not None
+    return not is_16_bit(param.dtype) and any(fits(entry, own, layout) for own in earlier)
 
 
 class Fitter:
-    def __init__(self, rule: Rule, adopt: Callable[[Entry, Group], Entry]) -> None:
+    def __init__(
+        self, rule: Rule, adopt: Callable[[Entry, Group], Entry], graphs: GraphMemory
+    ) -> None:
         """`adopt` gives an entry from another library this class's keys."""
-        self.rule, self.adopt = rule, adopt
+        self.rule, self.adopt, self.graphs = rule, adopt, graphs
 
     def for_step(
         self,
         groups: Sequence[Group],
         state: Mapping[Tensor, Entry],
         name: Namer,
-        is_due: Callable[[Tensor], bool] = _has_grad,
+        is_due: Callable[[Tensor], bool] | None = None,
     ) -> dict[Tensor, Entry]:
         """New entries for those that are due, and whose state is missing or does not fit."""
-        unfit = list(self._unfit(groups, state, is_due))
+
+        def takes_part(param: Tensor) -> bool:
+            return param.grad is not None or AVERAGE in state.get(param, {})
+
+        unfit = list(self._unfit(groups, state, is_due or takes_part))
         if unfit and pinned.is_capturing():
             raise RuntimeError(
                 "a CUDA graph would make new state at every replay: take one step before capturing"
@@ -124,13 +127,15 @@ class Fitter:
             layout = Layout(self.rule, group)
             for param in group["params"]:
                 position += 1
-                if is_due(param) and not _fits(state.get(param, {}), param, layout):
+                if is_due(param) and not fits(state.get(param, {}), param, layout):
                     yield position, param, group, layout
 
     @torch.no_grad()
     def _fit(
         self, entry: Entry, param: Tensor, group: Group, layout: Layout, name: Namer, position: int
     ) -> Entry:
+        if param in self.graphs:
+            raise graph_refusal(f"{name('param', position)} needs another state for its options")
         try:
             if not has_own_state(entry, self.rule):
                 return {**entry, **layout.create(param)}

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _dtensor
 from .._options import state_dtype_of
 from .._rules import AVERAGE, RESIDUAL, STEP, Rule
-from .._torch_internals import local
+from .._torch_internals import is_fake, local
 from .._types import Entry, Group
 from . import blocks, master, pinned
 
@@ -53,6 +53,7 @@ class Layout:
         self.state_dtype = state_dtype_of(group)
         self.is_packed = self.state_dtype == torch.int8
         self.master_weights = bool(group.get("master_weights"))
+        self.is_stochastic = group.get("rounding") != "nearest"
         self.averages = group.get("ema_decay") is not None
         self.offloads = bool(group.get("offload"))
 
@@ -80,7 +81,8 @@ class Layout:
     def settled(self, entry: Entry, param: Tensor) -> Entry:
         """An entry that was made on `device_for(param)`, in pinned memory if it is offloaded."""
         gpu = pinned.gpu_of(param)
-        if not self.offloads or gpu is None:
+        # A fake parameter is only there to be measured.
+        if not self.offloads or gpu is None or is_fake(param):
             return entry
         return {**entry, **{k: pinned.copy_of(entry[k], gpu) for k in self.misplaced(entry, param)}}
 
@@ -100,9 +102,10 @@ class Layout:
         """If no dtype is asked for, float32 that is `found` beside 16-bit weights stays."""
         asked = self.state_dtype
         if asked is None:
-            is_wide = self.has_residual(param) or (
-                is_16_bit(param.dtype) and found == widened(param)
-            )
+            # float16 has too little range for a second moment.
+            lacks_range = self.is_stochastic and param.dtype in (torch.float16, torch.complex32)
+            was_wide = is_16_bit(param.dtype) and found == widened(param)
+            is_wide = self.has_residual(param) or lacks_range or was_wide
             return widened(param) if is_wide else param.dtype
         if asked == torch.float32 and (is_16_bit(param.dtype) or param.dtype == widened(param)):
             return widened(param)

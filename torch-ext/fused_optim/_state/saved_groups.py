@@ -2,47 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._options import plain, state_dtype_of
-from .._rules import is_on
+from .._options import plain, state_dtype_of, unhonoured_keys
+from .._rules import Rule, is_on
 from .._types import Group
 
-VERSION_KEY, FORMAT_VERSION = "format_version", 2
-# Marks a group that was built like the one that is to load it, and then changed its options.
-_SAME_SCRIPT = "same_script"
+VERSION_KEY, FORMAT_VERSION = "format_version", 3
+NO_WARMUP = "no_ema_warmup"
 
-# The options that a constructor's choice keeps on when a checkpoint is loaded, and their defaults.
-_PRECISION = {"rounding": "nearest", "master_weights": False, "state_dtype": None}
-_STICKY = {**_PRECISION, "max_grad_norm": None, "skip_nonfinite": False, "ema_decay": None}
+# If a constructor is given one of these, it stays through a load. The others only stay on.
+_STORAGE = {"rounding": "stochastic", "master_weights": False, "state_dtype": None}
+_ADDITIONS = {"max_grad_norm": None, "skip_nonfinite": False, "ema_decay": None}
+# A flattened distributed checkpoint needs every key of the live group, but neither stores nor looks
+# for an empty dict. So these can be set for a checkpoint that was saved before they were.
+_NOT_STORED = ("offload", "ema_warmup")
+
+
+class SavedGroup(NamedTuple):
+    options: Group
+    version: int  # 0 for another library's
+    # The states and options that it was saved with, of those that not every group has.
+    contents: Collection[str]
 
 
 def _is_set(key: str, value: Any) -> bool:
-    return value is not None if key == "ema_decay" else is_on(value) and value != _STICKY[key]
+    return value is not None if key == "ema_decay" else is_on(value)
 
 
-def sticky_options(group: Mapping[str, Any]) -> Group:
-    """Those that are set."""
-    return {key: group[key] for key in _STICKY if _is_set(key, group.get(key))}
-
-
-def _summary(group: Mapping[str, Any]) -> Group:
-    """A limit or a decay only counts as on, because the checkpoint's value wins anyway."""
-    options = sticky_options(group)
-    return {key: plain(value) if key in _PRECISION else True for key, value in options.items()}
-
-
-def _precision(group: Mapping[str, Any]) -> Group:
-    return {key: value for key, value in _summary(group).items() if key in _PRECISION}
-
-
-def _version_of_changed_group(built_with: Group) -> str:
-    return ";".join([str(FORMAT_VERSION), *(f"{k}={v}" for k, v in _summary(built_with).items())])
+def given_options(group: Mapping[str, Any], gave_rounding: bool) -> Group:
+    keys = [key for key in (*_STORAGE, *_ADDITIONS) if key != "rounding" or gave_rounding]
+    return {key: group[key] for key in keys if _is_set(key, group.get(key))}
 
 
 def _saved_value(value: Any, is_ours: bool) -> Any:
@@ -53,33 +47,41 @@ def _saved_value(value: Any, is_ours: bool) -> Any:
     return value if not is_ours and (stays or is_array) else plain(value)
 
 
-def save(group: Group, built_with: Group, our_keys: Sequence[str]) -> Group:
-    saved = {key: _saved_value(value, key in our_keys) for key, value in group.items()}
+def save(group: Group, rule: Rule, optional: Group, states: Sequence[str]) -> Group:
+    """`optional` has the defaults of the keys that not every group has, and `states` are such."""
+    saved = {key: _saved_value(value, key in rule.group_keys) for key, value in group.items()}
     # Loading writes into the live tensor.
     if isinstance(saved["lr"], Tensor):
         saved["lr"] = saved["lr"].detach().clone()
-    # Where the state lies is not the checkpoint's business. A flattened distributed checkpoint
-    # needs every key of the live group, but neither stores nor looks for an empty dict.
-    if "offload" in saved:
-        saved["offload"] = {}
-    saved[VERSION_KEY] = FORMAT_VERSION
-    if built_with.keys() - sticky_options(group) or asks_for_another_precision(group, built_with):
-        # A distributed checkpoint carries only keys that every group has, and splits containers.
-        saved[VERSION_KEY] = _version_of_changed_group(built_with)
-    return saved
+    contents = [
+        key
+        for key, default in optional.items()
+        if key not in _NOT_STORED
+        and (isinstance(value := saved.get(key, default), Tensor) or value != default)
+    ]
+    contents += [*states, *[NO_WARMUP] * (not saved.get("ema_warmup", True))]
+    # A distributed checkpoint skips what the optimizer that loads it lacks, but always brings this.
+    saved[VERSION_KEY] = ";".join([str(FORMAT_VERSION), *contents]) if contents else FORMAT_VERSION
+    return {**saved, **{key: {} for key in _NOT_STORED if key in saved}}
 
 
-def read(saved: Group, current: Group, built_with: Group, required: Sequence[str]) -> Group:
-    """The saved options alone, checked for what any optimizer here needs."""
-    version = saved.get(VERSION_KEY, FORMAT_VERSION)
-    is_same_script = version == _version_of_changed_group(built_with)
-    if isinstance(version, str) and version.startswith(f"{FORMAT_VERSION};"):
-        version = FORMAT_VERSION
-    if version not in range(1, FORMAT_VERSION + 1):
+def _version_and_contents(saved: Group) -> tuple[int, list[str]]:
+    if VERSION_KEY not in saved:
+        return 0, []
+    version, *contents = str(plain(saved[VERSION_KEY])).split(";")
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ValueError(
-            f"{VERSION_KEY}: expected 1 to {FORMAT_VERSION}, got {version!r}; "
+            f"{VERSION_KEY}: expected 1 to {FORMAT_VERSION}, got {saved[VERSION_KEY]!r}; "
             "a newer fused-optim may have saved this checkpoint"
         )
+    if int(version) < 3:  # its averages had no warm-up
+        contents = [NO_WARMUP] * (saved.get("ema_decay") is not None)
+    return int(version), contents
+
+
+def read(saved: Group, current: Group, rule: Rule, required: Sequence[str]) -> SavedGroup:
+    """The saved options alone, checked for what any optimizer here needs."""
+    version, contents = _version_and_contents(saved)
     missing = [key for key in ("params", *required) if key not in saved]
     if missing:
         raise ValueError(
@@ -91,41 +93,41 @@ def read(saved: Group, current: Group, built_with: Group, required: Sequence[str
             f"optimizer's group: expected {len(current['params'])} parameters, "
             f"got {len(saved['params'])}"
         )
-    group = deepcopy(
-        {key: value for key, value in saved.items() if key not in ("params", "offload")}
+    # Releases 1 and 2 ignored other classes' keys, so their runs go on without them.
+    ignored = unhonoured_keys(rule, saved) if version in (1, 2) else []
+    left_out = ("params", *_NOT_STORED, *ignored)
+    options = deepcopy({key: value for key, value in saved.items() if key not in left_out})
+    if dtype := state_dtype_of(options):
+        options["state_dtype"] = dtype
+    if NO_WARMUP in contents or options.get("ema_decay") is not None:
+        options["ema_warmup"] = NO_WARMUP not in contents
+    return SavedGroup(options, version, contents)
+
+
+def merge(saved: Group, current: Group, given: Group, defaults: Group) -> Group:
+    """The checkpoint's options win, as in torch, except over those that are `given`."""
+    keys = [key for key in (*defaults, "param_names", *_NOT_STORED) if key in current]
+    # What the run has turned on since the checkpoint goes off again.
+    kept = {key: {**current, **_STORAGE, **_ADDITIONS}[key] for key in keys}
+    staying = {k: v for k, v in given.items() if k in _STORAGE or not _is_set(k, saved.get(k))}
+    group = {**kept, **saved, **staying, "params": current["params"], VERSION_KEY: FORMAT_VERSION}
+    if group.get("ema_warmup"):
+        del group["ema_warmup"]
+    return group
+
+
+def refuse_another_order(saved: Sequence[Group], current: Sequence[Group]) -> None:
+    """States go to parameters by their position. Names that are wholly others tell nothing."""
+    was, now = (
+        [n for own in groups for n in own.get("param_names", ())] for groups in (saved, current)
     )
-    if VERSION_KEY in group:
-        group[VERSION_KEY] = version
-    if is_same_script:
-        group[_SAME_SCRIPT] = True
-    if dtype := state_dtype_of(group):
-        group["state_dtype"] = dtype
-    return group
-
-
-def asks_for_another_precision(saved: Group, asked: Group) -> bool:
-    return _precision(asked) not in ({}, _precision(saved)) and _SAME_SCRIPT not in saved
-
-
-def merge(saved: Group, current: Group, asked: Group, defaults: Group) -> Group:
-    """The checkpoint's options win, as in torch, but the sticky ones that are `asked` stay set."""
-    keys = [
-        key
-        for key in (*defaults, "param_names", "offload")
-        if key in current and key != "ema_decay"
-    ]
-    kept = {key: _STICKY[key] if key in sticky_options(current) else current[key] for key in keys}
-    group = {**kept, **saved, "params": current["params"], VERSION_KEY: FORMAT_VERSION}
-    if group.pop(_SAME_SCRIPT, False):
-        return group
-    for key, value in asked.items():
-        if key in _PRECISION or not _is_set(key, saved.get(key)):
-            group[key] = value
-    # A precision that names no state_dtype has its usual states, unless those would be narrower.
-    is_narrow = state_dtype_of(saved) in (torch.bfloat16, torch.int8)
-    if is_narrow and asks_for_another_precision(saved, asked):
-        group["state_dtype"] = asked.get("state_dtype")
-    return group
+    known = set(was) if len(was) == len(now) else set()
+    for old, new in zip(was, now):
+        if old != new and new in known:
+            raise ValueError(
+                f"checkpoint: expected the parameters in this optimizer's order, got {old!r} in "
+                f"the place of {new!r}"
+            )
 
 
 def reuse_lr_tensors(new_groups: list[Group], old_groups: list[Group]) -> None:

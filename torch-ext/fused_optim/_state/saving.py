@@ -1,4 +1,4 @@
-"""Turns what torch's `state_dict` gives into a checkpoint of format 2."""
+"""Turns what torch's `state_dict` gives into a checkpoint."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from .. import _dtensor
-from .._rules import BLOCK_LAYOUT, Rule, State
+from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, Rule, State
 from .._torch_internals import local
 from .._types import Entry, Group
-from . import blocks, saved_groups, saved_scales
+from . import blocks, loans, pinned, saved_groups, saved_scales
 from .conversion import checked, is_packed, moments_in
 from .layout import Layout, is_16_bit, widened
+from .storage import address_of, addresses, tensors_in
 
 
 def _contiguous(value: Any) -> Any:
@@ -64,15 +65,16 @@ def mark_packed_buffers(checkpoint: dict[str, Any], buffer: State) -> None:
 
 @torch.no_grad()
 def save(
-    packed: dict[str, Any], rule: Rule, live_groups: Sequence[Group], built_with: Sequence[Group]
+    packed: dict[str, Any], rule: Rule, live_groups: Sequence[Group], optional: Group
 ) -> dict[str, Any]:
     """`packed` has the live entries and groups, with numbers in place of the parameters."""
     state, groups = dict(packed["state"]), []
-    for number, (group, live) in enumerate(zip(packed["param_groups"], live_groups)):
-        groups.append(saved_groups.save(group, built_with[number], rule.group_keys))
+    for group, live in zip(packed["param_groups"], live_groups):
         members = [
             (key, param) for key, param in zip(group["params"], live["params"]) if key in state
         ]
+        states = [own for own in (AVERAGE, RESIDUAL) if any(own in state[k] for k, _ in members)]
+        groups.append(saved_groups.save(group, rule, optional, states))
         layout = Layout(rule, live)
         # A distributed checkpoint casts what it loads, and only the group can tell of that.
         pairs = [(param, state[key]) for key, param in members]
@@ -80,3 +82,34 @@ def save(
             groups[-1]["state_dtype"] = "float32"
         state.update({key: save_entry(state[key], param, layout.rule) for key, param in members})
     return {**packed, "state": state, "param_groups": groups}
+
+
+@torch.no_grad()
+def as_snapshot(
+    saved: dict[Any, Any], live: dict[Any, Any], rule: Rule, lender: loans.Loans | None
+) -> dict[Any, Any]:
+    """A state that keeps its values while the run goes on, if not all of it would follow the run.
+
+    So does an offloaded one, because `.cpu()` is the usual way to copy the state of a GPU.
+    """
+    is_live = all(saved[key] is entry for key, entry in live.items())
+    if is_live and not any(map(pinned.is_ours, tensors_in(live.values()))):
+        return saved
+    in_use = addresses(live.values())
+
+    def kept(value: Any) -> Any:
+        if not isinstance(value, Tensor) or address_of(value) not in in_use:
+            return value
+        shard = local(value).detach()
+        if lender and loans.is_scarce(shard):
+            lender.add([shard])
+        else:
+            shard = shard.to("cpu", copy=True)
+        return _dtensor.like(value, shard, value.shape)
+
+    return {
+        number: {key: kept(v) if key in rule.state_keys else v for key, v in entry.items()}
+        if isinstance(entry, dict)
+        else entry
+        for number, entry in saved.items()
+    }

@@ -15,18 +15,20 @@ from .._torch_internals import local
 def address_of(tensor: Tensor) -> int:
     """Zero for a tensor without memory of its own."""
     try:
-        return local(tensor).untyped_storage().data_ptr()
+        storage = local(tensor).untyped_storage()
+        # A fake tensor's is on the meta device, and warns if it is asked.
+        return 0 if storage.device.type == "meta" else storage.data_ptr()
     except RuntimeError:
         return 0
 
 
-def addresses(entries: Iterable[Any]) -> set[int]:
+def tensors_in(entries: Iterable[Any]) -> list[Tensor]:
     values = (value for entry in entries if isinstance(entry, dict) for value in entry.values())
-    return {address_of(value) for value in values if isinstance(value, Tensor)} - {0}
+    return [value for value in values if isinstance(value, Tensor)]
 
 
-def shares_memory(saved: Any, live: Any) -> bool:
-    return not addresses([saved]).isdisjoint(addresses([live]))
+def addresses(entries: Iterable[Any]) -> set[int]:
+    return set(map(address_of, tensors_in(entries))) - {0}
 
 
 def unwrapped(value: Any) -> Any:

@@ -46,15 +46,25 @@ class Template:
                 self._keys.add(key)
                 self._versions[tensor] = version_of(local(tensor))
 
+    def is_behind(self, state: dict[Any, Any]) -> bool:
+        """Whether the state has tensors that this handed out."""
+        return any(tensor in self._versions for _, tensor in self._tensors(*state.values()))
+
     def loaded_part(self, state: dict[Any, Any]) -> dict[Any, Any]:
         tensors = self._tensors(*state.values())
-        if not any(tensor in self._versions for _, tensor in tensors) or self._norm != 0:
+        if not self.is_behind(state) or self._norm != 0:
             return state
         filled = {
             number: entry
             for number, entry in state.items()
             if not (own := self._tensors(entry)) or not all(self._is_unwritten(t) for _, t in own)
         }
+        # torch's SGD without a momentum has no state to load.
+        has_moments = any(k not in (STEP, RESIDUAL, AVERAGE) for k, _ in tensors)
+        if has_moments and not self._tensors(*filled.values()):
+            raise ValueError(
+                "checkpoint: none of the optimizer's state was loaded; is it under another key?"
+            )
         # An empty shard is never written, so it follows the other tensors of its key.
         tensors = self._tensors(*filled.values())
         unfilled = {key for key, t in tensors if local(t).numel() and self._is_unwritten(t)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _dtensor
-from .._torch_internals import fsdp_modules, local
+from .._torch_internals import fsdp_modules, is_managed_by_fsdp1, local
 
 
 def expect_settable(name: str, value: Any, param: Tensor) -> None:
@@ -22,7 +22,24 @@ def expect_settable(name: str, value: Any, param: Tensor) -> None:
         raise ValueError(f"{name}: expected {expected}, got {got}")
 
 
-def _named_tensors(model: torch.nn.Module, needed: Collection[Tensor]) -> dict[str, Any]:
+def refuse_fsdp1(params: Iterable[Tensor]) -> None:
+    if any(map(is_managed_by_fsdp1, params)):
+        raise RuntimeError(
+            "the optimizer cannot read or write whole weights under FSDP1, which keeps copies of "
+            "its own; use FSDP2"
+        )
+
+
+def announce_write(params: Collection[Tensor]) -> None:
+    """Nothing may go on using what these parameters held before."""
+    increment_version(list(params))
+    torch.clear_autocast_cache()
+    # After a forward without a backward, FSDP2 keeps the weights that it gathered.
+    for module in fsdp_modules() if _dtensor.has_dtensors(set(map(type, params))) else ():
+        module.reshard()
+
+
+def named_tensors(model: torch.nn.Module, needed: Collection[Tensor]) -> dict[str, Any]:
     named = model.state_dict(keep_vars=True)
     found = set(map(id, named.values()))
     if needed and not any(param in needed for param in model.parameters()):
@@ -37,7 +54,7 @@ def state_dict_with(
     model: torch.nn.Module, params: Collection[Tensor], value_of: Callable[[Tensor], Tensor]
 ) -> dict[str, Any]:
     """`model.state_dict()`, with other values for `params`. Tied weights stay one tensor."""
-    named, values = _named_tensors(model, params), dict[Tensor, Tensor]()
+    named, values = named_tensors(model, params), dict[Tensor, Tensor]()
     for name, tensor in named.items():
         if not isinstance(tensor, Tensor):
             continue
@@ -54,7 +71,7 @@ def load_into(
     set_value: Callable[[Tensor, Tensor], None],
 ) -> None:
     """`model.load_state_dict`, checked before it writes, and with `set_value` for `params`."""
-    named, given = _named_tensors(model, params), dict(state_dict)
+    named, given = named_tensors(model, params), dict(state_dict)
     # safetensors keeps one name of a tied weight.
     by_tensor = {id(named[name]): value for name, value in given.items() if name in named}
     for name, tensor in named.items():
@@ -73,6 +90,7 @@ def load_into(
     for name, tensor in named.items():
         if isinstance(tensor, Tensor) and tensor in params:
             set_value(tensor, given[name])
+    announce_write(params)
 
 
 @contextmanager
@@ -82,11 +100,7 @@ def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
     def write(sources: Mapping[Tensor, Tensor]) -> None:
         for param, source in sources.items():
             local(param).detach().copy_(local(source))
-        increment_version(list(sources))
-        torch.clear_autocast_cache()
-        # After a forward without a backward, FSDP2 would go on using the weights that it gathered.
-        for module in fsdp_modules() if _dtensor.has_dtensors(set(map(type, sources))) else ():
-            module.reshard()
+        announce_write(sources)
 
     # Beside an offloaded average there may be no room on the GPU.
     own = {p: local(p).detach().to(local(value).device, copy=True) for p, value in values.items()}
@@ -95,3 +109,21 @@ def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         yield
     finally:
         write(own)
+
+
+@contextmanager
+def keeping_buffers(model: torch.nn.Module | None) -> Iterator[None]:
+    """Whether they are changed or replaced inside, the buffers are as before afterwards."""
+    kept = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in (() if model is None else model.modules())
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for module, name, buffer, value in kept:
+            # Some cannot be written at all, such as those that are expanded.
+            if not torch.equal(local(buffer), local(value)):
+                buffer.detach().copy_(value)
+            setattr(module, name, buffer)

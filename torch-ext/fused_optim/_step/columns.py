@@ -12,7 +12,6 @@ from torch.autograd.graph import increment_version
 from .. import _dtensor
 from .._rules import RULES, STEP
 from .._torch_internals import is_watched, local_tensors
-from .._types import Group
 from . import dispatch
 from .request import Columns, Request
 
@@ -40,10 +39,6 @@ def check_placements(request: Request, columns: Columns) -> None:
             _dtensor.expect_placed_alike(key, columns[key], columns["param"], request.name_tensor)
 
 
-def _may_be_noisy(group: Group) -> bool:
-    return group.get("rounding", "nearest") != "nearest" or group.get("state_dtype") is not None
-
-
 def _localize(request: Request, columns: Columns) -> Columns:
     """The gradients are already placed like their parameters."""
     if "entry" not in columns:
@@ -52,7 +47,7 @@ def _localize(request: Request, columns: Columns) -> Columns:
     shards = {
         key: own if "entry" in columns else local_tensors(own) for key, own in columns.items()
     }
-    if any(map(_may_be_noisy, request.groups)):
+    if "entry" not in columns:  # or else they are needed only when the library validates
         shards["noise_id"] = _dtensor.noise_ids(columns["param"])
     if RULES[request.rule].by_rows:
         shards["mask"] = _dtensor.local_masks(

@@ -19,7 +19,7 @@ from .. import _native
 from .._ops import add_op_namespace_prefix, ops
 from .._options import plain
 from .._rules import BLOCK_LAYOUT, RULES, STEP
-from .._torch_internals import has_kernel, is_jit_tracing, local
+from .._torch_internals import has_kernel, is_jit_tracing, local, varies_between_calls
 from .request import Columns, Request, name_in_lists
 
 _step_op, _norm_op = ops.step.default, ops.grad_norm.default
@@ -29,7 +29,9 @@ _eager_request: ContextVar[Request | None] = ContextVar("request", default=None)
 
 
 class _Lists:
-    """In the structure, "f" stands for the next item of a list, and "w3" for the next three."""
+    """In the structure, "f" stands for the next item of a list, and "w3" for the next three.
+    "n" is a number that travels as the next tensor of "r".
+    """
 
     def __init__(self) -> None:
         self.items: dict[str, list[Any]] = {"w": [], "r": [], "f": [], "i": []}
@@ -44,6 +46,11 @@ class _Lists:
             return self.take(tensors, local(value))
         if value is None or isinstance(value, bool):
             return "null" if value is None else "true" if value else "false"
+        if isinstance(value, (int, float)) and varies_between_calls(value) and abs(value) < 2**53:
+            # As an argument, each new value would be compiled anew.
+            held = torch.ones((), dtype=torch.float64, device="cpu") * value
+            self.items["r"].append(held)
+            return '"n"'
         if isinstance(value, int):
             return self.take("i", value - 2**64 if value >= 2**63 else value)
         if isinstance(value, float):
@@ -72,6 +79,9 @@ def _rebuild(node: Any, lists: dict[str, Iterator[Any]]) -> Any:
     kind, rest = node[0], node[1:]
     if kind == "=":
         return rest
+    if kind == "n":
+        number = next(lists["r"]).item()
+        return int(number) if number.is_integer() else number
     return list(islice(lists[kind], int(rest))) if rest else next(lists[kind])
 
 
@@ -104,6 +114,7 @@ def step(request: Request, columns: Columns) -> None:
         "shardings": request.shardings,
     }
     texts = {key: lists.text(value) for key, value in fields.items()}
+    texts["skip_counts"] = lists.text(request.skip_counts, "w")
     arguments = [*lists.items.values(), _object({"columns": _object(column_texts), **texts})]
 
     if torch.compiler.is_compiling():

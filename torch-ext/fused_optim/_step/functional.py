@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _dtensor
-from .._types import Group
+from .._options import check_seed
+from .._types import Group, Rounding
 from .columns import has_dtensors, step_columns
 from .request import Columns, Request, name_in_lists
 
@@ -39,7 +40,14 @@ def refuse_negative(name: str, value: Any) -> None:
         raise RuntimeError(f"{name}: expected a number >= 0, got {float(value)}")
 
 
-def step_lists(rule: str, columns: Columns, groups: Sequence[Group], **controls: Any) -> None:
+def step_lists(
+    rule: str,
+    columns: Columns,
+    groups: Sequence[Group],
+    rounding: Rounding,
+    seed: int,
+    **controls: Any,
+) -> None:
     """`groups` divide the columns by the lengths of their "params". See `Request` for the rest."""
     params = columns["param"]
     for key, items in columns.items():
@@ -49,6 +57,8 @@ def step_lists(rule: str, columns: Columns, groups: Sequence[Group], **controls:
             raise ValueError(f"{name}: expected length {len(params)} like params, got {len(items)}")
     if not params:
         return
+    check_seed(seed)
+    groups = [{**group, "rounding": rounding, "seed": seed} for group in groups]
     request = Request(rule, groups, **controls)
     is_sharded = has_dtensors(request, *columns.values())
     if is_sharded:

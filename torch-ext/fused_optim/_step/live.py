@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -14,9 +14,10 @@ from torch.autograd.graph import increment_version
 from .. import _dtensor
 from .._muon.members import sharding_of
 from .._options import needs_norm
-from .._rules import RULES
+from .._record import Record
+from .._rules import AVERAGE, RULES
 from .._state.fitting import Fitter, has_own_state
-from .._torch_internals import grads_of, is_watched, local_tensors
+from .._torch_internals import grads_of, is_fake, is_watched, local_tensors
 from .._types import Entry, Group, Number
 from .columns import check_placements, has_dtensors, step_columns, with_state_columns
 from .norm import distributed_norm, local_norm
@@ -36,8 +37,7 @@ def parameter_name(groups: Sequence[Group], position: int) -> str:
 
 
 class LiveRequest(Request):
-    # The dict in which the optimizer keeps the last norm.
-    record: dict[str, Any]
+    record: Record
     # Entries that were made or converted for this step. A refused step leaves no trace of them.
     new_entries: dict[Tensor, Entry] | None = None
     # The columns with their DTensors, if there are any.
@@ -51,13 +51,14 @@ class LiveRequest(Request):
         return f"{key} of group {group}"
 
     def check(self) -> None:
-        if self.sharded:
+        if self.sharded and self.columns:
             check_placements(self, with_state_columns(self.rule, self.sharded))
+            self.columns["noise_id"] = _dtensor.noise_ids(self.sharded["param"])
 
     def commit(self, params: Sequence[Tensor], norm: Number | None) -> None:
         increment_version(params)
         if norm is not None:
-            self.record["grad_norm"] = norm
+            self.record.grad_norm = self.grad_norm = norm
         if not self.new_entries:
             return
         before = {param: self.state.get(param) for param in self.new_entries}
@@ -78,10 +79,17 @@ def _entries_of(params: Sequence[Tensor], state: dict[Tensor, Entry]) -> list[En
     return [state.get(param, {}) for param in params]
 
 
-def _columns(params: list[Any], grads: list[Any], entries: list[Entry]) -> Columns:
+def _columns(
+    params: list[Any], grads: list[Any], entries: list[Entry], due: Container[int]
+) -> Columns:
     if [grad for grad in grads if grad is None]:  # quicker than any()
-        params = [None if grad is None else param for param, grad in zip(params, grads)]
-        entries = [{} if grad is None else entry for entry, grad in zip(entries, grads)]
+        # An average goes on without a gradient.
+        are_in = [
+            grad is not None or (AVERAGE in entry and position in due)
+            for position, (grad, entry) in enumerate(zip(grads, entries))
+        ]
+        params = [param if is_in else None for param, is_in in zip(params, are_in)]
+        entries = [entry if is_in else {} for entry, is_in in zip(entries, are_in)]
     return {"param": params, "grad": grads, "entry": entries}
 
 
@@ -118,15 +126,17 @@ def step_gathered(request: LiveRequest, fitter: Fitter) -> None:
         request.grad_norm = _norm(request, params, grads, is_sharded)
 
     def step_with(state: dict[Tensor, Entry]) -> None:
-        columns = _columns(params, grads, _entries_of(params, state))
+        columns = _columns(params, grads, _entries_of(params, state), due)
         request.sharded = columns if is_sharded else None
         step_columns(request, columns, is_sharded)
 
     if torch.compiler.is_compiling():
         step_with(request.state)
         if request.grad_norm is not None:
-            request.record["grad_norm"] = request.grad_norm
+            request.record.grad_norm = request.grad_norm
         return
+    if is_watched() and any(map(is_fake, params)):  # no kernel will run, and ask for its state
+        request.state.update(fitter.for_step(request.groups, request.state, request.name_tensor))
     try:
         return step_with(request.state)
     except RuntimeError as error:
@@ -146,7 +156,7 @@ def rehearse(request: LiveRequest) -> None:
     ready = [
         p if p.requires_grad and has_own_state(e, rule) else None for p, e in zip(params, entries)
     ]
-    request.columns, request.rehearses = _columns(params, ready, entries), True
+    request.columns, request.rehearses = _columns(params, ready, entries, range(len(params))), True
     if has_dtensors(request, params):
         request.sharded = request.columns
         if rule.has_two_passes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch.autograd.graph import increment_version
 from .. import _native
 from .._muon.members import Sharding, survey_of
 from .._muon.stages import Stage, stages_of
-from .._rules import RULES
+from .._rules import REPEATS, RULES, STEP
+from .._torch_internals import grads_of
 from .._types import Group, Masks, Number
-from . import rows
+from . import rows, skips
+from .repeats import repeats_of
 from .signals import signals_held_back
 
 # For each key a list with an item for each parameter of the groups, or None where it has none.
@@ -39,12 +42,14 @@ class Request:
     mask: Masks = None
     grad_scale: Number | None = None
     found_inf: Number | None = None
-    grad_norm: Number | None = None
+    grad_norm: Any = None
     narrow_states: bool = False
     # Only validates, before there are gradients. The column "grad" then has the parameters.
     rehearses: bool = False
     # For an optimizer: the positions of the parameters to step, if those are not all.
     only: Sequence[int] | None = None
+    # For an optimizer with `skip_nonfinite`: see skips.py.
+    skip_counts: Tensor | None = None
     # For Muon: the name of the replicas' process group, and for each parameter its `sharding_of`.
     replicas: str | None = None
     shardings: Sequence[Sharding | None] | None = None
@@ -56,14 +61,25 @@ class Request:
 
     def run(self) -> bool:
         """False if the library leaves a request without columns to Python."""
-        if not RULES[self.rule].has_two_passes:
-            return bool(_native.step(self))
-        with signals_held_back():
-            return bool(_native.step(self))
+        rule, columns = RULES[self.rule], self.columns
+        if columns and STEP not in columns and "entry" not in columns:
+            tensors = zip(columns["param"], *(columns[state.key] for state in rule.moments))
+            is_noisy = self.groups[0]["rounding"] != "nearest"
+            columns[REPEATS] = [repeats_of(*own) if is_noisy else None for own in tensors]
+        with signals_held_back() if rule.has_two_passes else nullcontext():
+            has_run = bool(_native.step(self))
+        counts = self.skip_counts if has_run and not self.rehearses else None
+        if counts is not None and skips.count(counts, self.grad_norm):
+            grads = columns["grad"] if columns else grads_of(self._live_params())
+            raise skips.refusal(grads, self.name_tensor)
+        return has_run
+
+    def _live_params(self) -> list[Tensor]:
+        return [param for group in self.groups for param in group["params"]]
 
     def stages(self, positions: Sequence[int], copied: tuple[int, ...]) -> Iterator[Stage]:
-        live = [] if self.columns else [p for group in self.groups for p in group["params"]]
-        params, stepped = self.columns["param"] if self.columns else live, set(positions)
+        params = self.columns["param"] if self.columns else self._live_params()
+        stepped = set(positions)
         survey = survey_of(
             self.groups, params, stepped, self.shardings, self.replicas, self.name_tensor
         )

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._dense_optimizer import DenseOptimizer
 from .._step.functional import refuse_negative, step_lists
-from .._types import Group, Number, Params
+from .._types import Group, Number, Params, Rounding
 
 
 def fused_adamw(
@@ -30,6 +30,8 @@ def fused_adamw(
     *,
     grad_scale: Number | None = None,
     found_inf: Number | None = None,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """One AdamW step on all tensors, in place.
 
@@ -42,6 +44,7 @@ def fused_adamw(
         amsgrad, lr, weight_decay, eps, maximize: as in `AdamW`.
         grad_scale: divides the gradients, which are written back.
         found_inf: skips the step if it is not zero.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     refuse_negative("lr", lr)
     options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
@@ -50,6 +53,8 @@ def fused_adamw(
         {**options, "amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": True},
         grad_scale=grad_scale,
         found_inf=found_inf,
+        rounding=rounding,
+        seed=seed,
     )
 
 
@@ -111,11 +116,12 @@ class Adam(DenseOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        ema_warmup: bool = True,
         offload: bool = False,
     ) -> None:
         if fused and differentiable:
@@ -157,11 +163,12 @@ class AdamW(Adam):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        ema_warmup: bool = True,
         offload: bool = False,
     ) -> None:
         super().__init__(
@@ -169,7 +176,8 @@ class AdamW(Adam):
             maximize=maximize, decoupled_weight_decay=True, foreach=foreach, capturable=capturable,
             differentiable=differentiable, fused=fused, max_grad_norm=max_grad_norm,
             skip_nonfinite=skip_nonfinite, rounding=rounding, master_weights=master_weights,
-            state_dtype=state_dtype, seed=seed, ema_decay=ema_decay, offload=offload,
+            state_dtype=state_dtype, seed=seed, ema_decay=ema_decay, ema_warmup=ema_warmup,
+            offload=offload,
         )  # fmt: skip
 
     def _adopt_group(self, group: Group) -> None:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from .._dense_optimizer import DenseOptimizer
 from .._rules import RULES, STEP
-from .._state import pinned
 from .._step.functional import refuse_negative, step_lists
 from .._torch_internals import local
-from .._types import Entry, Group, Number, Params
+from .._types import Entry, Group, Number, Params, Rounding
 
 # The tensors of a step, in the order in which the functions take them.
 COLUMNS = ("param", "grad", *(state.key for state in RULES["adan"].states))
@@ -38,6 +36,8 @@ def adan(
     maximize: bool = False,
     grad_scale: Number | None = None,
     found_inf: Number | None = None,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """One Adan step on all tensors, in place. All states start at zero.
 
@@ -50,6 +50,7 @@ def adan(
         lr, weight_decay, eps, no_prox, maximize: as in `Adan`.
         grad_scale: divides the gradients, which are written back.
         found_inf: skips the step if it is not zero.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     refuse_negative("lr", lr)
     lists = params, grads, exp_avgs, exp_avg_sqs, exp_avg_diffs, neg_pre_grads
@@ -60,6 +61,8 @@ def adan(
         [{**group, "weight_decay": weight_decay, "no_prox": no_prox, "maximize": maximize}],
         grad_scale=grad_scale,
         found_inf=found_inf,
+        rounding=rounding,
+        seed=seed,
     )
 
 
@@ -92,11 +95,12 @@ class Adan(DenseOptimizer):
         maximize: bool = False,
         capturable: bool = False,
         skip_nonfinite: bool = False,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        ema_warmup: bool = True,
         offload: bool = False,
     ) -> None:
         super().__init__(params, locals())
@@ -104,7 +108,7 @@ class Adan(DenseOptimizer):
     @torch.no_grad()
     def restart_opt(self) -> None:
         """Resets the step counters and the moments. Master weights keep their precision."""
-        pinned.wait_for_steps()
+        self._prepare_to_write()
         keys = [STEP, *(key for s in self._rule.states for key in (s.key, s.codes, s.scales))]
         for entry in self.state.values():
             for key in entry.keys() & keys:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -13,7 +13,7 @@ from .._muon.model_groups import groups_of
 from .._muon.recipe import recipe_of, uses_muon
 from .._state.saving import mark_packed_buffers
 from .._step.live import LiveRequest, parameter_name
-from .._types import Group, Masks, Number, Params
+from .._types import Group, Masks, Number, Params, Rounding
 
 # Every group has these keys, because a distributed checkpoint carries no others.
 _GROUP_DEFAULTS = {"use_muon": True, "matrices": None, "split": None}
@@ -66,11 +66,12 @@ class Muon(DenseOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        ema_warmup: bool = True,
         offload: bool = False,
     ) -> None:
         arguments = {**locals(), **_GROUP_DEFAULTS}

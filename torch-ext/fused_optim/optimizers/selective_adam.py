@@ -11,7 +11,7 @@ from torch import Tensor
 from .._master_optimizer import MasterWeightOptimizer
 from .._optimizer import evaluate
 from .._step.functional import expect_list, refuse_negative, step_lists
-from .._types import Closure, Masks, Number, Params
+from .._types import Closure, Masks, Number, Params, Rounding
 
 
 def selective_adam(
@@ -28,6 +28,8 @@ def selective_adam(
     weight_decay: float = 0.0,
     *,
     bias_correction: bool = True,
+    rounding: Rounding = "stochastic",
+    seed: int = 0,
 ) -> None:
     """One Adam step, in place, on the rows where `mask` is nonzero. Hidden rows keep every bit.
 
@@ -39,6 +41,7 @@ def selective_adam(
         beta1, beta2: the decay of the gradient's average, and of its square's.
         eps, weight_decay: as in `SelectiveAdam`.
         bias_correction: False leaves it out, as gsplat does.
+        rounding, seed: of 16-bit stores, as in `AdamW`.
     """
     if not isinstance(bias_correction, bool):
         raise TypeError(f"bias_correction: expected True or False, got {bias_correction!r}")
@@ -55,34 +58,22 @@ def selective_adam(
     for group in groups:
         refuse_negative("lr", group["lr"])
         group.update(betas=(beta1, beta2), eps=eps, weight_decay=weight_decay)
-        group.update(step=step if bias_correction else 1)
+        group.update(step=step if bias_correction else _from_one(step))
         group.update(bias_correction="global" if bias_correction else "none")
-    step_lists("selective_adam", columns, groups, mask=_checked_mask(mask))
+    step_lists(
+        "selective_adam", columns, groups, mask=_checked_mask(mask), rounding=rounding, seed=seed
+    )
+
+
+def _from_one(step: int | Tensor | None) -> int | Tensor:
+    """Without the correction, any step will do. It only chooses the rounding noise."""
+    return step.clamp(min=1) if isinstance(step, Tensor) else max(step or 1, 1)
 
 
 def _checked_mask(mask: object) -> Tensor | None:
     if mask is not None and not isinstance(mask, Tensor):
         raise TypeError(f"mask: expected a tensor or None, got {type(mask).__name__}")
     return mask
-
-
-# These are newer than release 1, so they are in a group only where they are set.
-_DEFAULTS_LEFT_OUT = {
-    "decoupled_weight_decay": False,
-    "second_moment": "per_element",
-    "maximize": False,
-    "max_grad_norm": None,
-    "skip_nonfinite": False,
-    "master_weights": False,
-}
-
-
-def _without_new_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in arguments.items()
-        if isinstance(value, Tensor) or (key, value) not in _DEFAULTS_LEFT_OUT.items()
-    }
 
 
 class SelectiveAdam(MasterWeightOptimizer):
@@ -107,6 +98,15 @@ class SelectiveAdam(MasterWeightOptimizer):
     """
 
     _rule_name = "selective_adam"
+    _optional_keys = {
+        **MasterWeightOptimizer._optional_keys,
+        "decoupled_weight_decay": False,
+        "second_moment": "per_element",
+        "maximize": False,
+        "max_grad_norm": None,
+        "skip_nonfinite": False,
+        "master_weights": False,
+    }
 
     def __init__(
         self,
@@ -125,14 +125,14 @@ class SelectiveAdam(MasterWeightOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
-        super().__init__(params, _without_new_defaults(locals()))
+        super().__init__(params, locals())
 
     def step(  # type: ignore[override]
         self,
@@ -175,14 +175,6 @@ class SelectiveAdam(MasterWeightOptimizer):
                     f"got {mask if mask is False else type(mask).__name__}"
                 )
         return list(masks)
-
-    def zero_grad(self, set_to_none: bool = False) -> None:
-        """Clears the gradients. Unlike torch's, it keeps their tensors by default.
-
-        Args:
-            set_to_none: free them instead of filling them with zeros.
-        """
-        super().zero_grad(set_to_none)
 
     def _required_keys(self) -> list[str]:
         return ["lr", "betas", "eps"]  # SparseAdam has no weight_decay

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from .._dense_optimizer import DenseOptimizer
 from .._state.saving import mark_packed_buffers
-from .._types import Number, Params
+from .._types import Number, Params, Rounding
 
 
 class SGD(DenseOptimizer):
@@ -43,11 +43,12 @@ class SGD(DenseOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Rounding | None = None,
         master_weights: bool = False,
         state_dtype: torch.dtype | str | None = None,
         seed: int = 0,
         ema_decay: float | None = None,
+        ema_warmup: bool = True,
         offload: bool = False,
     ) -> None:
         super().__init__(params, locals())
