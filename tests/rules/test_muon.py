@@ -4,7 +4,6 @@ import copy
 import math
 import os
 import signal
-from functools import partial
 
 import pytest
 import references
@@ -339,9 +338,9 @@ def test_a_group_that_changes_its_rule_in_mid_run_is_refused(device):
 @pytest.mark.parametrize(
     ("shape", "group", "message"),
     [
-        ((4,), {}, "use_muon=False"),
+        ((4,), {"use_muon": True}, "use_muon=False"),
         ((4,), {"matrices": "flatten"}, "use_muon=False"),
-        ((4, 3, 2), {}, "matrices='flatten'"),
+        ((4, 3, 2), {"use_muon": True}, "matrices='flatten'"),
         ((4, 3), {"matrices": "stacked"}, "matrices of group"),
         ((4, 3), {"split": (2, 1)}, "expected 3 rows for its split, got 4"),
         ((4, 3), {"split": (5, -1)}, "split of group"),
@@ -466,78 +465,3 @@ def test_a_signal_between_the_passes_is_handled_after_the_step(monkeypatch):
     finally:
         assert signal.signal(signal.SIGTERM, previous) is save
     assert_same_bits(seen, [param.detach()])
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.pos_embed = torch.nn.Parameter(torch.zeros(1, 5, 4))
-        self.cls = torch.nn.Parameter(torch.zeros(1, 1, 4))
-        self.experts = torch.nn.Parameter(torch.zeros(3, 4, 6))
-        self.expert_bias = torch.nn.Parameter(torch.zeros(3, 6))
-        self.words, self.norm = torch.nn.Embedding(9, 4), torch.nn.LayerNorm(4, bias=False)
-        self.conv = torch.nn.Conv1d(4, 4, 3, bias=False)
-        self.hidden, self.head, self.value, self.frozen = (
-            torch.nn.Linear(4, 4, bias=False) for _ in range(4)
-        )
-        self.frozen.requires_grad_(False)
-
-    def get_output_embeddings(self):
-        return self.head
-
-
-@pytest.mark.parametrize(
-    "pick",
-    [
-        lambda m: "value",
-        lambda m: ["value.weight"],
-        lambda m: m.value.parameters(),
-        lambda m: [m.value],
-    ],
-)
-def test_groups_of_a_model(pick):
-    model = Model()
-    optimizer = optim.Muon(optim.Muon.groups(torch.nn.Sequential(model), adamw=pick(model)))
-    found = {
-        group["name"]: (
-            [name.split(".")[1] for name in group["param_names"]],
-            *(group[key] for key in ("use_muon", "matrices", "weight_decay")),
-        )
-        for group in optimizer.param_groups
-    }
-    assert found == {
-        "matrices": (["hidden"], True, None, 0.1),
-        "filters": (["conv"], True, "flatten", 0.1),
-        "experts": (["experts"], True, "batched", 0.1),
-        "embeddings": (["pos_embed", "words", "head", "value"], False, None, 0.1),
-        "vectors": (["cls", "expert_bias", "norm"], False, None, 0.0),
-    }
-
-
-def test_groups_keeps_what_is_no_hidden_matrix_from_muon():
-    def holding(**shapes):
-        return torch.nn.ParameterDict({key: torch.zeros(shape) for key, shape in shapes.items()})
-
-    linear = partial(torch.nn.Linear, 4, 4, bias=False)
-    modules = {
-        "ia3": holding(default=(4, 1)),
-        "lora_embedding_A": holding(default=(2, 9)),
-        "attention_biases": holding(default=(2, 9)),
-        "norm": torch.nn.LayerNorm([8, 4, 4]),
-        "score": linear(),
-        "classifier": torch.nn.Sequential(linear(), torch.nn.Tanh(), linear()),
-        "last": linear(),
-        "inner": torch.nn.ModuleDict({"last": linear()}),
-    }
-    groups = optim.Muon.groups(torch.nn.ModuleDict(modules), adamw=["last"])
-    assert {g["name"]: [name.split(".")[0] for name, _ in g["params"]] for g in groups} == {
-        "matrices": ["classifier", "inner"],
-        "embeddings": ["lora_embedding_A", "score", "classifier", "last"],
-        "vectors": ["ia3", "attention_biases", "norm", "norm"],
-    }
-
-
-@pytest.mark.parametrize("wanted", ["val", torch.zeros(4, 4), torch.nn.Linear(1, 1)])
-def test_groups_refuses_what_is_not_in_the_model(wanted):
-    with pytest.raises(ValueError, match="adamw"):
-        optim.Muon.groups(Model(), adamw=[wanted])

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from .._dense_optimizer import DenseOptimizer
+from .._muon.given_groups import is_unsorted, sorted_parts
 from .._muon.model_groups import groups_of
 from .._muon.recipe import recipe_of, uses_muon
 from .._state.saving import mark_packed_buffers
 from .._step.live import LiveRequest, parameter_name
+from .._torch_internals import add_param_group
 from .._types import Group, Masks, Number, Params
 
 # Every group has these keys, because a distributed checkpoint carries no others.
@@ -22,9 +24,12 @@ _GROUP_DEFAULTS = {"use_muon": True, "matrices": None, "split": None}
 class Muon(DenseOptimizer):
     """Muon for a model's hidden matrices and AdamW for the rest: `Muon(Muon.groups(model))`.
 
-    A group may also have these keys. `use_muon=False` steps it by AdamW. For more than two
-    dimensions, `matrices="flatten"` takes `[out, rest]`, as for filters, and `"batched"` the last
-    two, as for experts. `split=(q, k, v)` makes matrices of their own of so many rows.
+    `Muon(model.named_parameters())` sorts by shapes and names instead. `Muon(model.parameters())`
+    has only shapes, so Muon also steps the embeddings and the head.
+
+    A group with one of these keys is taken as it is. `use_muon=False` steps it by AdamW. For more
+    than two dimensions, `matrices="flatten"` takes `[out, rest]`, as for filters, and `"batched"`
+    the last two, as for experts. `split=(q, k, v)` makes matrices of their own of so many rows.
 
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.
@@ -44,6 +49,7 @@ class Muon(DenseOptimizer):
 
     _rule_name = "muon"
     _others_count_steps = False
+    _has_sorted = False
 
     def __init__(
         self,
@@ -80,6 +86,11 @@ class Muon(DenseOptimizer):
         # By its name, which an op can carry and deepcopy can copy.
         self._replicas = None if process_group is None else process_group.group_name
         super().__init__(params, arguments)
+        if self._has_sorted and not any(uses_muon(g) and g["params"] for g in self.param_groups):
+            raise ValueError(
+                "params: expected a hidden matrix, but AdamW would step them all; use AdamW or "
+                "groups with use_muon=False, or FSDP2 if a wrapper has flattened the matrices"
+            )
 
     @staticmethod
     def groups(model: torch.nn.Module, *, adamw: Iterable[Any] = ()) -> list[Group]:
@@ -87,8 +98,8 @@ class Muon(DenseOptimizer):
 
         Muon gets "matrices", "filters" and "experts". AdamW gets "vectors", which do not decay, and
         "embeddings". Those include the heads that `get_output_embeddings()` or `get_classifier()`
-        gives, and the last layer of a module named classifier, score, lm_head or qa_outputs. Each
-        group's "params" are (name, parameter) pairs.
+        gives, and the last layer of a module with a name such as classifier, lm_head, head, output,
+        conv_in or conv_out. Each group's "params" are (name, parameter) pairs.
 
         Args:
             model: any module. Call this after sharding it.
@@ -101,14 +112,31 @@ class Muon(DenseOptimizer):
 
         Args:
             param_group: a dict with "params", any of the constructor's options, and `use_muon`,
-                `matrices` and `split`.
+                `matrices` and `split`. Without those three it is sorted, and may become several.
         """
+        parts = self._parts_of(param_group) if is_unsorted(param_group) else [param_group]
         # Other classes read AdamW's options from these keys, and this one would ignore them.
-        if isinstance(param_group, dict) and not uses_muon(param_group):
+        for part in (own for own in parts if isinstance(own, dict) and not uses_muon(own)):
             for key in ("betas", "eps"):
-                if key in param_group and param_group[key] != self.defaults.get(key):
-                    raise ValueError(f"{key}: expected adamw_{key} in a group with use_muon=False")
-        super().add_param_group(param_group)
+                if key in part and part[key] != self.defaults.get(key):
+                    raise ValueError(f"{key}: expected adamw_{key} in a group that AdamW steps")
+        if len(parts) == 1 and parts[0] is not param_group:
+            # As in torch, the caller's dict is the group.
+            param_group.update(parts[0])
+            parts = [param_group]
+        for part in parts:
+            super().add_param_group(part)
+
+    def _parts_of(self, group: Group) -> list[Group]:
+        # torch checks the whole group first, so that no part is added where another is refused.
+        add_param_group(self, dict(group))
+        checked = self.param_groups.pop()
+        params, names = checked["params"], checked.get("param_names")
+        if isinstance(group["params"], Iterator):
+            group["params"] = list(zip(names, params)) if names else params
+        parts = sorted_parts(group, params, names)
+        self._has_sorted |= not all(map(uses_muon, parts))
+        return parts
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_replicas": self._replicas}
