@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import signal
+from functools import partial
 
 import pytest
 import references
@@ -28,6 +29,7 @@ from support import (
     train,
     twins,
 )
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from benchmarks.peers import timm_module
 
@@ -465,3 +467,88 @@ def test_a_signal_between_the_passes_is_handled_after_the_step(monkeypatch):
     finally:
         assert signal.signal(signal.SIGTERM, previous) is save
     assert_same_bits(seen, [param.detach()])
+
+
+CYCLES = {
+    "one cycle": partial(OneCycleLR, max_lr=0.05, total_steps=8, base_momentum=0.3),
+    "cyclic": partial(CyclicLR, base_lr=0.01, max_lr=0.05, step_size_up=2, base_momentum=0.3),
+    "the rate alone": partial(OneCycleLR, max_lr=0.05, total_steps=8, cycle_momentum=False),
+}
+
+
+def beside_torchs_pair(device):
+    model = torch.nn.Linear(12, 8, device=device)
+    weight, bias = twins(model.parameters())
+    ours = optim.Muon(model.parameters(), lr=0.02)
+    adamw = torch.optim.AdamW([bias], 0.02, (0.9, 0.95), weight_decay=0)
+    return model, ours, [torch.optim.Muon([weight], 0.02), adamw]
+
+
+def assert_follows(ours, pair):
+    (weight,), (bias,) = map(params_of, pair)
+    own_weight, own_bias = params_of(ours)
+    assert_close(own_bias, bias)
+    assert_close(
+        ours.state[own_weight]["momentum_buffer"], pair[0].state[weight]["momentum_buffer"]
+    )
+    assert_close(own_weight, weight, 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("cycle", "way"),
+    [
+        *((cycle, way) for cycle in CYCLES for way in ("eager", "in backward")),
+        pytest.param("one cycle", "compiled", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_both_halves_follow_a_cycled_momentum(device, cycle, way):
+    model, ours, pair = beside_torchs_pair(device)
+    schedulers = [CYCLES[cycle](optimizer) for optimizer in (ours, *pair)]
+    step = ours.step
+    if way == "compiled":
+        torch.compiler.reset()
+        # torch.compile breaks its graph at the wrapper that a scheduler puts on `ours.step`.
+        step = torch.compile(lambda: optim.Muon.step(ours), backend="aot_eager", fullgraph=True)
+    elif way == "in backward":
+        ours.step_in_backward(model, max_param_grad_norm=None)
+    for _ in range(5):
+        theirs = [param for optimizer in pair for param in params_of(optimizer)]
+        set_grads(theirs)
+        ours.zero_grad()
+        sum((own * other.grad).sum() for own, other in zip(model.parameters(), theirs)).backward()
+        step()
+        for other in (*pair, *schedulers):
+            other.step()
+    assert_follows(ours, pair)
+    assert ours.state_dict()["param_groups"][1]["adamw_betas"] == (0.9, 0.95)
+
+
+def step_beside(ours, pair):
+    set_grads(params_of(ours), [param for optimizer in pair for param in params_of(optimizer)])
+    for optimizer in (ours, *pair):
+        optimizer.step()
+
+
+def test_a_warm_up_of_the_momentum_leaves_the_adamw_half_alone(device):
+    _, ours, pair = beside_torchs_pair(device)
+    for momentum in (0.3, 0.5, 0.7):
+        for group in (*ours.param_groups, *pair[0].param_groups):
+            group["momentum"] = momentum
+        step_beside(ours, pair)
+    assert_follows(ours, pair)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_cycle_goes_on_after_loading_a_checkpoint_that_had_none(device):
+    _, ours, pair = beside_torchs_pair(device)
+    optimizers = [ours, *pair]
+    checkpoints = [through_a_file(optimizer.state_dict()) for optimizer in optimizers]
+    schedulers = list(map(CYCLES["cyclic"], optimizers))
+    for optimizer, checkpoint in zip(optimizers, checkpoints):
+        optimizer.load_state_dict(checkpoint)
+    for _ in range(3):
+        for scheduler in schedulers:
+            scheduler.step()
+        step_beside(ours, pair)
+    assert_follows(ours, pair)

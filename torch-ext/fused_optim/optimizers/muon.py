@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from .._dense_optimizer import DenseOptimizer
+from .._muon.cycle import CYCLE_KEY, following_the_cycle
 from .._muon.given_groups import is_unsorted, sorted_parts
 from .._muon.model_groups import groups_of
 from .._muon.recipe import recipe_of, uses_muon
@@ -35,7 +36,8 @@ class Muon(DenseOptimizer):
         params: tensors, (name, tensor) pairs, or groups of them.
         lr: the learning rate, a number or a one-element tensor.
         weight_decay: each step multiplies the weights by 1 - lr * weight_decay.
-        momentum: the decay of the gradient's average.
+        momentum: the decay of the gradient's average. While OneCycleLR or CyclicLR cycles it, it
+            is also AdamW's first beta.
         nesterov: look ahead along the momentum.
         ns_coefficients: (a, b, c) of the Newton-Schulz iteration, or a triple for each iteration.
         eps: the least that a matrix is divided by before the iteration, in place of its norm.
@@ -149,6 +151,12 @@ class Muon(DenseOptimizer):
         mark_packed_buffers(checkpoint, *self._rule.states)
         return checkpoint
 
+    def _adopt_group(self, group: Group) -> None:
+        # A scheduler goes on cycling after it is given a checkpoint that was saved without it.
+        (live,) = (own for own in self.param_groups if own["params"] is group["params"])
+        if CYCLE_KEY in live:
+            group.setdefault(CYCLE_KEY, live[CYCLE_KEY])
+
     def _check_members(self, group: Group, number: int) -> None:
         recipe, named = recipe_of(group, number), [{"name": number, **group}]
         for index, param in enumerate(group["params"] if uses_muon(group) else ()):
@@ -156,5 +164,6 @@ class Muon(DenseOptimizer):
 
     def _request(self, mask: Masks, grad_norm: Number | None) -> LiveRequest:
         request = super()._request(mask, grad_norm)
+        request.groups = [following_the_cycle(group) for group in request.groups]
         request.replicas = self._replicas
         return request
