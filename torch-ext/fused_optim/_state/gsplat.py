@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,10 @@ class _StateUnderGsplat(defaultdict[Tensor, Entry]):
             entry.update({key: entry[key].to(dtype) for key, dtype in self._lent[1].items()})
             self._lent = None
         super().__setitem__(param, entry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As torch's plain dict, which any build opens. The optimizer wraps it again."""
+        return defaultdict, (dict,), None, None, iter(self.items())
 
 
 def _refuse_what_gsplat_breaks(entry: Entry) -> None:
