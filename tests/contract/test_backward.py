@@ -274,7 +274,7 @@ def test_hooks_end_with_their_optimizer_and_are_not_copied():
     other, before = copy.deepcopy(model), copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match="already has it"):
         ADAMW(model.parameters()).step_in_backward(model)
-    assert optim.__name__.encode() not in pickle.dumps(model)
+    assert b"fused_optim" not in pickle.dumps(model)
     del optimizer
     gc.collect()
     for own in (model, other):
