@@ -1,6 +1,7 @@
 """Fused AdamW, Muon, selective Adam, Adan, Lion and SGD for CUDA and the CPU."""
 
-from . import compat
+from . import _name, compat
+from ._name import _new_optimizer  # noqa: F401 (pickles look for it here)
 from ._step.norm import grad_norm
 from ._trainer import for_trainer
 from .optimizers.adam import Adam, AdamW, fused_adamw
@@ -25,3 +26,5 @@ __all__ = [
     "grad_norm",
     "selective_adam",
 ]
+
+_name.claim(__name__)
