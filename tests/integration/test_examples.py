@@ -10,10 +10,11 @@ from support import ROOT, run_python, torchrun
 PAGES = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if script_of(path)]
 FOR_RANKS = ROOT / "docs/distributed.md"
 FOR_CALLERS = ROOT / "docs/trainers.md"  # test_trainers.py runs it
+FOR_CONFIGS = ROOT / "docs/config-files.md"  # test_config_files.py runs it
 
 
 @pytest.mark.parametrize(
-    "page", sorted(set(PAGES) - {FOR_RANKS, FOR_CALLERS}), ids=lambda path: path.name
+    "page", sorted(set(PAGES) - {FOR_RANKS, FOR_CALLERS, FOR_CONFIGS}), ids=lambda path: path.name
 )
 def test_the_code_of_a_page_runs(device, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
