@@ -29,6 +29,7 @@ from support import (
     train,
     twins,
 )
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from benchmarks.peers import timm_module
 
@@ -339,9 +340,9 @@ def test_a_group_that_changes_its_rule_in_mid_run_is_refused(device):
 @pytest.mark.parametrize(
     ("shape", "group", "message"),
     [
-        ((4,), {}, "use_muon=False"),
+        ((4,), {"use_muon": True}, "use_muon=False"),
         ((4,), {"matrices": "flatten"}, "use_muon=False"),
-        ((4, 3, 2), {}, "matrices='flatten'"),
+        ((4, 3, 2), {"use_muon": True}, "matrices='flatten'"),
         ((4, 3), {"matrices": "stacked"}, "matrices of group"),
         ((4, 3), {"split": (2, 1)}, "expected 3 rows for its split, got 4"),
         ((4, 3), {"split": (5, -1)}, "split of group"),
@@ -468,76 +469,86 @@ def test_a_signal_between_the_passes_is_handled_after_the_step(monkeypatch):
     assert_same_bits(seen, [param.detach()])
 
 
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.pos_embed = torch.nn.Parameter(torch.zeros(1, 5, 4))
-        self.cls = torch.nn.Parameter(torch.zeros(1, 1, 4))
-        self.experts = torch.nn.Parameter(torch.zeros(3, 4, 6))
-        self.expert_bias = torch.nn.Parameter(torch.zeros(3, 6))
-        self.words, self.norm = torch.nn.Embedding(9, 4), torch.nn.LayerNorm(4, bias=False)
-        self.conv = torch.nn.Conv1d(4, 4, 3, bias=False)
-        self.hidden, self.head, self.value, self.frozen = (
-            torch.nn.Linear(4, 4, bias=False) for _ in range(4)
-        )
-        self.frozen.requires_grad_(False)
+CYCLES = {
+    "one cycle": partial(OneCycleLR, max_lr=0.05, total_steps=8, base_momentum=0.3),
+    "cyclic": partial(CyclicLR, base_lr=0.01, max_lr=0.05, step_size_up=2, base_momentum=0.3),
+    "the rate alone": partial(OneCycleLR, max_lr=0.05, total_steps=8, cycle_momentum=False),
+}
 
-    def get_output_embeddings(self):
-        return self.head
+
+def beside_torchs_pair(device):
+    model = torch.nn.Linear(12, 8, device=device)
+    weight, bias = twins(model.parameters())
+    ours = optim.Muon(model.parameters(), lr=0.02)
+    adamw = torch.optim.AdamW([bias], 0.02, (0.9, 0.95), weight_decay=0)
+    return model, ours, [torch.optim.Muon([weight], 0.02), adamw]
+
+
+def assert_follows(ours, pair):
+    (weight,), (bias,) = map(params_of, pair)
+    own_weight, own_bias = params_of(ours)
+    assert_close(own_bias, bias)
+    assert_close(
+        ours.state[own_weight]["momentum_buffer"], pair[0].state[weight]["momentum_buffer"]
+    )
+    assert_close(own_weight, weight, 5e-3)
 
 
 @pytest.mark.parametrize(
-    "pick",
+    ("cycle", "way"),
     [
-        lambda m: "value",
-        lambda m: ["value.weight"],
-        lambda m: m.value.parameters(),
-        lambda m: [m.value],
+        *((cycle, way) for cycle in CYCLES for way in ("eager", "in backward")),
+        pytest.param("one cycle", "compiled", marks=pytest.mark.slow),
     ],
 )
-def test_groups_of_a_model(pick):
-    model = Model()
-    optimizer = optim.Muon(optim.Muon.groups(torch.nn.Sequential(model), adamw=pick(model)))
-    found = {
-        group["name"]: (
-            [name.split(".")[1] for name in group["param_names"]],
-            *(group[key] for key in ("use_muon", "matrices", "weight_decay")),
-        )
-        for group in optimizer.param_groups
-    }
-    assert found == {
-        "matrices": (["hidden"], True, None, 0.1),
-        "filters": (["conv"], True, "flatten", 0.1),
-        "experts": (["experts"], True, "batched", 0.1),
-        "embeddings": (["pos_embed", "words", "head", "value"], False, None, 0.1),
-        "vectors": (["cls", "expert_bias", "norm"], False, None, 0.0),
-    }
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_both_halves_follow_a_cycled_momentum(device, cycle, way):
+    model, ours, pair = beside_torchs_pair(device)
+    schedulers = [CYCLES[cycle](optimizer) for optimizer in (ours, *pair)]
+    step = ours.step
+    if way == "compiled":
+        torch.compiler.reset()
+        # torch.compile breaks its graph at the wrapper that a scheduler puts on `ours.step`.
+        step = torch.compile(lambda: optim.Muon.step(ours), backend="aot_eager", fullgraph=True)
+    elif way == "in backward":
+        ours.step_in_backward(model, max_param_grad_norm=None)
+    for _ in range(5):
+        theirs = [param for optimizer in pair for param in params_of(optimizer)]
+        set_grads(theirs)
+        ours.zero_grad()
+        sum((own * other.grad).sum() for own, other in zip(model.parameters(), theirs)).backward()
+        step()
+        for other in (*pair, *schedulers):
+            other.step()
+    assert_follows(ours, pair)
+    assert ours.state_dict()["param_groups"][1]["adamw_betas"] == (0.9, 0.95)
 
 
-def test_groups_keeps_what_is_no_hidden_matrix_from_muon():
-    def holding(**shapes):
-        return torch.nn.ParameterDict({key: torch.zeros(shape) for key, shape in shapes.items()})
-
-    linear = partial(torch.nn.Linear, 4, 4, bias=False)
-    modules = {
-        "ia3": holding(default=(4, 1)),
-        "lora_embedding_A": holding(default=(2, 9)),
-        "attention_biases": holding(default=(2, 9)),
-        "norm": torch.nn.LayerNorm([8, 4, 4]),
-        "score": linear(),
-        "classifier": torch.nn.Sequential(linear(), torch.nn.Tanh(), linear()),
-        "last": linear(),
-        "inner": torch.nn.ModuleDict({"last": linear()}),
-    }
-    groups = optim.Muon.groups(torch.nn.ModuleDict(modules), adamw=["last"])
-    assert {g["name"]: [name.split(".")[0] for name, _ in g["params"]] for g in groups} == {
-        "matrices": ["classifier", "inner"],
-        "embeddings": ["lora_embedding_A", "score", "classifier", "last"],
-        "vectors": ["ia3", "attention_biases", "norm", "norm"],
-    }
+def step_beside(ours, pair):
+    set_grads(params_of(ours), [param for optimizer in pair for param in params_of(optimizer)])
+    for optimizer in (ours, *pair):
+        optimizer.step()
 
 
-@pytest.mark.parametrize("wanted", ["val", torch.zeros(4, 4), torch.nn.Linear(1, 1)])
-def test_groups_refuses_what_is_not_in_the_model(wanted):
-    with pytest.raises(ValueError, match="adamw"):
-        optim.Muon.groups(Model(), adamw=[wanted])
+def test_a_warm_up_of_the_momentum_leaves_the_adamw_half_alone(device):
+    _, ours, pair = beside_torchs_pair(device)
+    for momentum in (0.3, 0.5, 0.7):
+        for group in (*ours.param_groups, *pair[0].param_groups):
+            group["momentum"] = momentum
+        step_beside(ours, pair)
+    assert_follows(ours, pair)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_cycle_goes_on_after_loading_a_checkpoint_that_had_none(device):
+    _, ours, pair = beside_torchs_pair(device)
+    optimizers = [ours, *pair]
+    checkpoints = [through_a_file(optimizer.state_dict()) for optimizer in optimizers]
+    schedulers = list(map(CYCLES["cyclic"], optimizers))
+    for optimizer, checkpoint in zip(optimizers, checkpoints):
+        optimizer.load_state_dict(checkpoint)
+    for _ in range(3):
+        for scheduler in schedulers:
+            scheduler.step()
+        step_beside(ours, pair)
+    assert_follows(ours, pair)
