@@ -164,7 +164,6 @@ def test_step_goes_on_after_a_backward_that_failed(device, offload):
     (model, early), (other, late) = runs
     with pytest.raises(RuntimeError, match="a failure"):
         model[1:](Slowly.apply(model[0](x), True)).sum().backward()
-    early.zero_grad()
     early.step()
     other[1:](other[0](x).detach()).sum().backward()
     late.step()

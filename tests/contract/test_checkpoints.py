@@ -255,8 +255,8 @@ def test_a_rate_that_a_scheduler_left_below_zero_loads(row):
 def test_a_configs_containers_are_saved_as_plain_values(row):
     original = trained(row, "cpu")
     group = original.param_groups[0]
-    config = OmegaConf.create({"betas": group.get("betas", []), "tags": {"a": [1]}})
-    group.update(config)
+    betas = {"betas": group["betas"]} if "betas" in group else {}
+    group.update(OmegaConf.create({**betas, "tags": {"a": [1]}}))
     assert_go_on_alike(original, resumed(original, row))
 
 
@@ -326,7 +326,7 @@ DAMAGE = {
     "more groups": (lambda s: s["param_groups"].append({}), "number of parameter groups"),
     "fewer parameters": (
         lambda s: s["param_groups"][0]["params"].pop(),
-        "expected 3 parameters, got 2",
+        "expected a state's key in a group, got 2",
     ),
     "no betas": (lambda s: s["param_groups"][0].pop("betas"), "betas"),
     "nan lr": (lambda s: s["param_groups"][0].update(lr=torch.nan), "learning rate"),

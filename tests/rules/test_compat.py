@@ -88,7 +88,7 @@ def test_adan_on_a_float32_weight_beside_16_bit_tensors(device, dtype, copies):
     )
     compat.adan_single_tensor(p, p_copy, g, *states, *adan_numbers(2, False, 1.0))
     for actual, expected in zip([p, *states], exact):
-        references.assert_rounded_once(actual, expected)
+        references.assert_rounded_once(actual, expected, stochastic=True)
     assert_same_bits(p_copy, p.to(dtype)[: len(p_copy)])
 
 

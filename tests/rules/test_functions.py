@@ -112,7 +112,7 @@ def test_16_bit_steps_are_float32_steps_rounded_once(device, rule, dtype, wide_g
         exact = Run(rule, twins(run.params, dtype=wide))
         exact.states = [[s.to(wide, copy=True) for s in states] for states in run.states]
         exact.steps = [step.clone() for step in run.steps]
-        run.step(grads)
+        run.step(grads, rounding="nearest")
         exact.step([grad.to(wide) for grad in grads])
         # A second moment that is not zero is never stored as zero, if all states have one dtype.
         squared = (1, 2) if rule == "amsgrad" else (1,)
@@ -144,7 +144,7 @@ def test_every_16_bit_value_loads_and_every_tie_rounds_to_even(device, dtype):
     )
     for grad in (values, cases):
         run = Run("adan", [torch.zeros_like(grad, dtype=dtype)])
-        run.step([grad])
+        run.step([grad], rounding="nearest")
         torch.testing.assert_close(
             run.states[3][0], (-grad).to(dtype), rtol=0, atol=0, equal_nan=True
         )
@@ -205,9 +205,10 @@ def test_one_call_mixes_devices_dtypes_and_step_counts(device, rule):
         run.steps[0].fill_(count)
         step.fill_(count)
     lr = torch.tensor(0.01, device=device)
-    together.step(grads, lr=lr)
+    # The noise of stochastic rounding depends on the position in the list.
+    together.step(grads, lr=lr, rounding="nearest")
     for run, grad, param, step in zip(apart, grads, params, together.steps):
-        run.step([grad], lr=lr)
+        run.step([grad], lr=lr, rounding="nearest")
         assert_same_bits([param, step], [run.params[0], run.steps[0]])
 
 

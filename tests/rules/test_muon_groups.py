@@ -351,7 +351,7 @@ def test_a_checkpoint_that_was_sorted_otherwise_opens_by_the_manual(is_distribut
     source = optim.Muon([*groups, rest], lr=0.05)
     train(source)
     second.load_state_dict(first.state_dict())
-    with pytest.raises(ValueError, match="size"):
+    with pytest.raises(ValueError, match="in this optimizer's order"):
         optim.Muon(optim.Muon.groups(second)).load_state_dict(source.state_dict())
 
     groups_as_saved = recipe("docs/muon.md", "groups_as_saved")

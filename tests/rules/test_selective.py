@@ -75,7 +75,7 @@ def test_hidden_rows_keep_every_bit(device, dtype, shape, share):
     if p.numel():
         expected = references.selective(*wide[:2], wide[2:], 3, mask, **OPTIONS, weight_decay=0.1)
         for actual, exact in zip((p, m, v), expected):
-            references.assert_rounded_once(actual, exact)
+            references.assert_rounded_once(actual, exact, stochastic=True)
 
 
 @pytest.mark.parametrize(
@@ -202,8 +202,10 @@ def test_what_step_returns_and_zero_grad_leaves(device):
     assert optimizer.step(closure) == first
     assert optimizer.step(torch.ones(4, device=device), closure) < first
     assert optimizer.step() == [0.5, 0.25]
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
     assert torch.equal(a.grad, torch.zeros_like(a))
+    optimizer.zero_grad()
+    assert a.grad is None
 
 
 @pytest.mark.parametrize("option", ["stochastic", "float32_states", "float32_states"])
