@@ -52,7 +52,9 @@ def _create() -> None:
 
 
 def _pip_install(*arguments: str | Path) -> None:
-    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *arguments], check=True)
+    # pip would report as an error what the no-deps sets leave out on purpose, such as torchvision.
+    options = ["--quiet", "--no-warn-conflicts"]
+    subprocess.run([PYTHON, "-m", "pip", "install", *options, *arguments], check=True)
 
 
 def _torch_constraint() -> Path:
