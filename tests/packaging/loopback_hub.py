@@ -9,10 +9,13 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from itertools import accumulate
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 REPO = "org/fused-optim"
 WRITER, READER = "token-that-writes", "token-that-reads"
+# Entries of a tree in one reply, and the same if `expand` is asked for.
+PAGE, EXPANDED_PAGE = 1000, 50
 
 ROUTES = {
     (None, "resolve"): ("GET", "HEAD"),
@@ -27,6 +30,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.commits, self.large_files, self.requests = {}, {}, {}, []
         self.before_upload = lambda: None
+        self.outage = None  # a status to answer everything with
 
     def start(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -64,6 +68,8 @@ class Handler(BaseHTTPRequestHandler):
         self.query = parse_qs(url.query)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if hub.outage:
+            return self.reply({"error": "unavailable"}, hub.outage)
         if self.command == "POST" and token != WRITER:
             return self.reply({"error": "refused"}, 403 if token == READER else 401)
         if url.path == "/api/repos/create":
@@ -122,17 +128,28 @@ class Handler(BaseHTTPRequestHandler):
         sha = hub.branches.get(revision, revision)
         self.reply({"id": REPO, "sha": sha, "siblings": siblings})
 
+    def asks_for(self, option):
+        return self.query.get(option, [""])[0].lower() == "true"
+
     def tree(self, hub, revision, folder):
         prefix, entries = folder and f"{folder}/", {}
-        recursive = self.query.get("recursive", [""])[0].lower() == "true"
-        for name, content in hub.files(revision).items():
-            if name.startswith(prefix):
-                path = name if recursive else prefix + name.removeprefix(prefix).split("/")[0]
-                kind, oid = "file" if path == name else "directory", hashlib.sha1(content)
-                entries[path] = dict(type=kind, path=path, size=len(content), oid=oid.hexdigest())
+        depth = None if self.asks_for("recursive") else 1
+        for name, content in sorted(hub.files(revision).items()):
+            parts = name.removeprefix(prefix).split("/") if name.startswith(prefix) else []
+            for path in list(accumulate(parts, "{}/{}".format))[:depth]:
+                kind, oid = "file" if prefix + path == name else "directory", hashlib.sha1(content)
+                entry = dict(type=kind, path=prefix + path, size=len(content), oid=oid.hexdigest())
+                entries[path] = entry
         if folder and not entries:
             return self.reply({}, 404, X_Error_Code="EntryNotFound")
-        self.reply(list(entries.values()))
+        self.reply_with_page(list(entries.values()))
+
+    def reply_with_page(self, entries):
+        start = int(self.query.get("cursor", [0])[0])
+        end = start + (EXPANDED_PAGE if self.asks_for("expand") else PAGE)
+        query = urlencode({**self.query, "cursor": end}, doseq=True)
+        link = f'<{self.server.url}{urlsplit(self.path).path}?{query}>; rel="next"'
+        self.reply(entries[start:end], **({"Link": link} if end < len(entries) else {}))
 
     def resolve(self, hub, revision, path):
         content, sha = hub.files(revision).get(path), hub.branches.get(revision, revision)

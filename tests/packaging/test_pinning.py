@@ -62,11 +62,13 @@ def test_the_printed_lock_pins_a_commit(releases, tmp_path):
     assert load(releases.hub, tmp_path, code, HF_HUB_OFFLINE="1") == ["first"]
 
 
-def test_a_cached_kernel_loads_offline(releases, tmp_path):
+def test_a_cached_kernel_outlasts_an_outage_only_offline(releases, tmp_path, monkeypatch):
     load(releases.hub, tmp_path, "get(version=1)")
+    monkeypatch.setattr(releases.hub, "outage", 503)
     requests, code = len(releases.hub.requests), "print(stepped(get(version=1)).RELEASE)"
     assert load(releases.hub, tmp_path, code, HF_HUB_OFFLINE="1") == ["newer"]
     assert len(releases.hub.requests) == requests
+    assert "503" in client(releases.hub, tmp_path, "-c", PRELUDE + code, check=False).stderr
 
 
 def test_a_tampered_file_is_refused(releases, tmp_path):
