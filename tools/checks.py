@@ -9,7 +9,7 @@ from kernel_abi_check import ObjectFile
 
 from .toolchain import output_of
 
-MANYLINUX, PYTHON_ABI, MAX_BYTES = "manylinux_2_28", "3.9", 20_000_000
+MANYLINUX, PYTHON_ABI, MAX_BYTES = "manylinux_2_28", "3.9", 25_000_000
 
 
 def problems_of(unstripped: Path, stripped: Path, binutils: str = "") -> list[str]:

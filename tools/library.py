@@ -62,6 +62,8 @@ def _compile_command(config: Config, target: Target, source: Source, work: Path)
         target.cxx,
         *common,
         *("-fPIC", "-fno-gnu-unique", "-Wall", "-Wextra"),
+        # gcc would note for every rule that release 10.1 changed how such a struct is passed.
+        *(["-Wno-psabi"] if target.machine == "aarch64" else []),
         *(f"-I{work}", "-isystem", str(target.torch_include)),
         f"-ffile-prefix-map={target.torch_include}=torch",
         f"-DTORCH_TARGET_VERSION={major << 56 | minor << 48:#x}",

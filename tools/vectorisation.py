@@ -1,8 +1,9 @@
-"""Lists the CPU kernels of an unstripped x86_64 library that the compiler left scalar."""
+"""Lists the CPU kernels of an unstripped library that the compiler left scalar."""
 
 from __future__ import annotations
 
 import argparse
+import platform
 import re
 import sys
 from pathlib import Path
@@ -11,9 +12,28 @@ from typing import NamedTuple
 from .toolchain import output_of
 
 _KINDS = ("dense_tile", "rows_tile", "sum_tile")
-# For each source file, the registers that a vector loop uses. Scalar code, too, may pair up two
-# operations in an xmm register, so only the wider ones count where there are any.
-_REGISTERS = {"baseline.cpp": "xmm", "avx2.cpp": "ymm", "avx512.cpp": "[yz]mm"}
+
+
+class Instructions(NamedTuple):
+    """Patterns for objdump's listing of one machine's code."""
+
+    scalar_root: str
+    vector: dict[str, str]  # for each source file, the operation {} in a vector loop's registers
+
+
+# Scalar code, too, may pair up two operations in an xmm register, so only the wider ones count
+# where there are any.
+_MACHINES = {
+    "x86_64": Instructions(
+        r"sqrts[sd] ",
+        {
+            "baseline.cpp": r"{}p[sd] .*%xmm",
+            "avx2.cpp": r"{}p[sd] .*%ymm",
+            "avx512.cpp": r"{}p[sd] .*%[yz]mm",
+        },
+    ),
+    "aarch64": Instructions(r"fsqrt\s[sd]\d", {"baseline.cpp": r"f{}\sv\d+\.(4s|2d)"}),
+}
 
 
 class Kernel(NamedTuple):
@@ -22,7 +42,7 @@ class Kernel(NamedTuple):
     name: str
 
 
-def _kernels_by_address(library: Path, binutils: str) -> dict[int, Kernel]:
+def _kernels_by_address(library: Path, binutils: str, files: list[str]) -> dict[int, Kernel]:
     """In the symbol table, the functions that are local to a file follow that file's name."""
     table = output_of(f"{binutils}readelf", "--syms", "--wide", "--demangle", library)
     kernels, file = {}, ""
@@ -32,7 +52,7 @@ def _kernels_by_address(library: Path, binutils: str) -> dict[int, Kernel]:
             continue
         plain = re.sub(r"(\w+|\(anonymous namespace\))::", "", name)
         found = re.match(rf"\w+ (({'|'.join(_KINDS)})<.*>)\(", plain)
-        if found and file in _REGISTERS and "[clone .cold]" not in name:
+        if found and file in files and "[clone .cold]" not in name:
             kernels[int(address, 16)] = Kernel(file, found[2], found[1])
     return kernels
 
@@ -43,36 +63,38 @@ def _code_by_address(library: Path, binutils: str) -> dict[int, str]:
     return {int(function[1], 16): function[2] for function in functions if function}
 
 
-def _scalar_operations(kernel: Kernel, code: str) -> list[str]:
+def _scalar_operations(kernel: Kernel, code: str, instructions: Instructions) -> list[str]:
     """Every kernel multiplies. One that takes roots does so for each element, unless its rows have
     one second moment each. Then it only divides for each."""
     has_row_squares = re.match(r"rows_tile<Kernel<\w+, 1,", kernel.name)
-    needed, registers = ["mul"], _REGISTERS[kernel.file]
-    if re.search(r"sqrts[sd] ", code):
+    needed, vector = ["mul"], instructions.vector[kernel.file]
+    if re.search(instructions.scalar_root, code):
         needed.append("div" if has_row_squares else "sqrt")
-    return [name for name in needed if not re.search(rf"{name}p[sd] .*%{registers}", code)]
+    return [name for name in needed if not re.search(vector.format(name), code)]
 
 
-def scalar_kernels(library: Path, binutils: str = "") -> list[str]:
+def scalar_kernels(library: Path, binutils: str = "", machine: str = "x86_64") -> list[str]:
     """`binutils` is what precedes the names of those programs."""
-    kernels, code = _kernels_by_address(library, binutils), _code_by_address(library, binutils)
+    instructions = _MACHINES[machine]
+    kernels = _kernels_by_address(library, binutils, list(instructions.vector))
+    code = _code_by_address(library, binutils)
     seen = {(kernel.file, kernel.kind) for kernel in kernels.values()}
     problems = [
         f"{file}: found no function {kind}; is it inlined, or the library stripped?"
-        for file in _REGISTERS
+        for file in instructions.vector
         for kind in _KINDS
         if (file, kind) not in seen
     ]
     for address, kernel in kernels.items():
-        if operations := _scalar_operations(kernel, code[address]):
+        if operations := _scalar_operations(kernel, code[address], instructions):
             problems.append(f"{kernel.file}: no vector {' or '.join(operations)} in {kernel.name}")
     return problems
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", type=Path)
-    if problems := scalar_kernels(parser.parse_args().library):
+    parser.add_argument("library", type=Path, help="for this machine")
+    if problems := scalar_kernels(parser.parse_args().library, machine=platform.machine()):
         sys.exit("\n".join(problems))
     print("Every CPU kernel is vectorised.")
 

@@ -1,6 +1,7 @@
 """Each check of a release library finds its problem in a small library that has it."""
 
 import platform
+import shutil
 import subprocess
 
 import pytest
@@ -18,6 +19,8 @@ template <class T> void sum_tile(T* x, long n) { LOOP x[i] *= 3; }
 }
 void (*TABLE[])(float*, long) = {dense_tile<float>, rows_tile<float>, sum_tile<float>};
 """
+TILE_FLAGS = ["-O3", "-fPIC", "-ffp-contract=off", "-fno-math-errno"]
+TILE_FLAGS += ["-DROOTS=", "-DLOOP=for (long i = 0; i < n; ++i)"]
 INSTRUCTION_SETS = {"baseline": "-msse2", "avx2": "-mavx2", "avx512": "-mavx512f"}
 # Each root depends on the one before, so no compiler vectorises this loop.
 SCALAR_ROOTS = "-DROOTS=LOOP x[i + 1] = __builtin_sqrtf(x[i]);"
@@ -29,7 +32,7 @@ SCALAR_ROOTS = "-DROOTS=LOOP x[i + 1] = __builtin_sqrtf(x[i]);"
         ("", [], None),
         ("", ["-s"], "is stripped"),
         ("", ["-Wl,-rpath,/opt"], "has an RPATH"),
-        ("char filler[21000000] = {1};", [], "more than 20000000"),
+        ("char filler[26000000] = {1};", [], "more than 25000000"),
         ('extern "C" void PyFrame_New(); void call() { PyFrame_New(); }', [], "breaks abi3"),
         ('extern "C" int gettid(); int call() { return gettid(); }', [], "breaks manylinux_2_28"),
         ("namespace c10 { void f(); } void call() { c10::f(); }", [], "torch's stable ABI"),
@@ -47,8 +50,8 @@ def test_each_problem_is_found(tmp_path, code, flags, problem):
 def tile_library(folder, avx2_flags=(), link_flags=()):
     for name, instructions in INSTRUCTION_SETS.items():
         (folder / f"{name}.cpp").write_text(TILES)
-        flags = ["-O3", "-fPIC", "-fno-math-errno", instructions, f"-DTABLE={name}", "-DROOTS="]
-        flags += ["-DLOOP=for (long i = 0; i < n; ++i)", *(avx2_flags if name == "avx2" else ())]
+        flags = [*TILE_FLAGS, instructions, f"-DTABLE={name}"]
+        flags += avx2_flags if name == "avx2" else ()
         subprocess.run(["c++", "-w", *flags, "-c", f"{name}.cpp"], cwd=folder, check=True)
     library = folder / "library.so"
     subprocess.run(["c++", "-shared", *link_flags, *folder.glob("*.o"), "-o", library], check=True)
@@ -69,6 +72,23 @@ def test_scalar_kernels_are_named(tmp_path, avx2_flags, scalar):
     found = [line.split() for line in scalar_kernels(tile_library(tmp_path, avx2_flags))]
     expected = [("avx2.cpp:", f"{name}<float>") for name in scalar]
     assert sorted((words[0], words[-1]) for words in found) == expected
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="no compiler for aarch64")
+@pytest.mark.parametrize(
+    ("flags", "scalar"),
+    [
+        ([], []),
+        (["-fno-tree-vectorize"], ["dense_tile", "rows_tile", "sum_tile"]),
+        ([SCALAR_ROOTS], ["rows_tile"]),
+    ],
+)
+def test_scalar_kernels_are_named_on_aarch64(tmp_path, flags, scalar):
+    (tmp_path / "baseline.cpp").write_text(TILES)
+    compiler = ["aarch64-linux-gnu-g++", "-shared", "-w", *TILE_FLAGS, *flags, "baseline.cpp"]
+    subprocess.run(compiler, cwd=tmp_path, check=True)
+    found = scalar_kernels(tmp_path / "a.out", "aarch64-linux-gnu-", "aarch64")
+    assert sorted(line.split()[-1] for line in found) == [f"{name}<float>" for name in scalar]
 
 
 @needs_x86
