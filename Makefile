@@ -10,7 +10,7 @@ export LOCAL_KERNELS = org/fused-optim=$(abspath $(KERNEL))
 RELEASE_CPU = .cache/release/build/torch-stable-abi210-cpu-x86_64-linux
 
 .PHONY: build demo test test-built test-large lint format bench bench-memory convergence sanitize sanitize-cuda \
-	dist release-cpu compare matrix publish clean
+	dist release-cpu compare matrix complete publish clean
 
 build:
 	@$(NEEDS)
@@ -93,10 +93,14 @@ matrix:
 	$(RUN) tools.dist
 	$(RUN) tools.matrix $(ARGS)
 
+complete:
+	@$(NEEDS)
+	$(RUN) tools.complete $(ARGS)
+
 publish:
 	$(if $(REPO),,$(error name the repository: make publish REPO=your-org/fused-optim))
 	@$(NEEDS) release
 	$(RUN) tools.publish $(REPO) $(ARGS)
 
 clean:
-	rm -rf .cache build/torch* out
+	rm -rf .cache build/torch* dist out

@@ -8,17 +8,18 @@ import sys
 from pathlib import Path
 
 from .config import ROOT
-from .variant import Platform, check_digest, read_metadata, write_descriptions
+from .platforms import Platform
+from .variant import check_digest, read_metadata, write_descriptions
 
-TORCH_VERSIONS = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
+def copy_for_old_loaders(variant: Path) -> None:
+    """`kernels` before 0.15.2 wants a directory that names torch's version.
 
-def copy_for_each_torch(variant: Path) -> None:
-    """`kernels` before 0.15 wants a directory that names torch's version."""
-    for torch in TORCH_VERSIONS:
-        copy = variant.with_name(f"torch{torch.replace('.', '')}-cxx11-{Platform.of(variant.name)}")
-        shutil.rmtree(copy, ignore_errors=True)
-        shutil.copytree(variant, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    Only the oldest torch gets one, because a copy for each makes a release thousands of files.
+    """
+    copy = variant.with_name(f"torch210-cxx11-{Platform.of(variant.name)}")
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(variant, copy, ignore=shutil.ignore_patterns("__pycache__"))
 
 
 def main() -> None:
@@ -30,7 +31,7 @@ def main() -> None:
         check_digest(variant)
         source = {"source": args.source} if args.source else {}
         write_descriptions(variant, read_metadata(variant) | source)
-        copy_for_each_torch(variant)
+        copy_for_old_loaders(variant)
         print(f"Completed {variant.name}")
 
 

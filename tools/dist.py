@@ -1,4 +1,4 @@
-"""Builds the portable x86_64 variants, byte for byte the same from any checkout of a commit."""
+"""Builds the portable variants and wheels, byte for byte the same from any checkout of a commit."""
 
 from __future__ import annotations
 
@@ -13,20 +13,19 @@ from typing import Any
 
 from . import pinned
 from .checks import problems_of
-from .complete import copy_for_each_torch
+from .complete import copy_for_old_loaders
 from .config import ROOT, Config
 from .library import build_library, library_id
+from .platforms import Platform
+from .prebuilt_wheel import write_wheel
 from .revision import source_revision
 from .staging import staged
 from .toolchain import Nvcc, Target
-from .variant import Platform, stable_name, variants_in, write_variant
+from .variant import read_metadata, stable_name, variants_in, write_variant
 from .vectorisation import scalar_kernels
 
 # nvcc's output depends on absolute paths, so every checkout builds in this one place.
 STAGE = Path("/var/tmp/fused-optim-dist")
-
-# Each library's CUDA version. It also serves the later ones of the same major number.
-LIBRARIES = {"cpu": None, "cu126": "12.6", "cu130": "13.0"}
 
 # These would change what the compilers read or emit.
 _COMPILER_VARIABLES = (
@@ -35,51 +34,66 @@ _COMPILER_VARIABLES = (
 )
 
 
-def _release_target(config: Config, cuda: str | None, programs: Path) -> Target:
+def _release_target(config: Config, pins: pinned.Library, programs: Path) -> Target:
     target = Target(
         pinned.torch_headers(STAGE),
-        "x86_64",
-        str(programs / f"{pinned.TRIPLE}-g++"),
-        cuda,
+        pins.machine,
+        str(programs / f"{pins.triple}-g++"),
+        pins.cuda,
         flags=pinned.HARDENING_FLAGS,
         # libgcc stays shared: a second unwinder aborts when torch throws through our frames.
         link_flags=("-static-libstdc++", *pinned.HARDENING_LINK_FLAGS),
         portable=True,
     )
-    if not cuda:
+    if not pins.cuda:
         return target
     nvcc = Nvcc(programs / "nvcc")
-    return replace(target, nvcc=nvcc, capabilities=nvcc.supported(config.capabilities))
+    # Every x86_64 GPU before the newest capability has machine code, so other PTX only adds size.
+    *older, newest = nvcc.supported(config.capabilities)
+    capabilities = (*(capability.removesuffix("+PTX") for capability in older), newest)
+    return replace(target, nvcc=nvcc, capabilities=capabilities)
 
 
-def _build(config: Config, cuda: str | None, build: Path, revision: dict[str, Any]) -> None:
-    programs = pinned.toolchain(STAGE, cuda)
-    binutils = str(programs / f"{pinned.TRIPLE}-")
-    target = _release_target(config, cuda, programs)
+def remove_superseded(variant: Path, revision: dict[str, Any]) -> None:
+    """The loader would prefer a variant for a later CUDA version, though of an older source."""
+    ours = Platform.of(variant.name)
+    for other in variants_in(variant.parent):
+        theirs = Platform.of(other.name)
+        if not ours.serves(theirs):
+            continue
+        metadata = read_metadata(other) if (other / "metadata.json").exists() else {}
+        if theirs == ours or metadata.get("provenance", {}).get("kernel") != revision:
+            shutil.rmtree(other)
+
+
+def _build(config: Config, which: str, build: Path, revision: dict[str, Any]) -> Path:
+    pins, programs = pinned.LIBRARIES[which], pinned.toolchain(STAGE, which)
+    binutils = str(programs / f"{pins.triple}-")
+    target = _release_target(config, pins, programs)
     name = library_id(config, target)
     library = build_library(config, target, name, config.root / "objects" / target.platform)
     stripped = library.with_name("stripped.so")
     subprocess.run([f"{binutils}strip", library, "-o", stripped], check=True)
-    if problems := problems_of(library, stripped, binutils) + scalar_kernels(library, binutils):
+    problems = problems_of(library, stripped, binutils)
+    if problems := problems + scalar_kernels(library, binutils, pins.machine):
         sys.exit("\n".join([f"{library} cannot be released:", *problems]))
 
-    # The loader would prefer an older variant for a later CUDA version.
-    for other in variants_in(build):
-        if Platform.of(target.platform).serves(Platform.of(other.name)):
-            shutil.rmtree(other)
+    variant = build / stable_name(config, target)
+    remove_superseded(variant, revision)
     # The loader requires a builder's version, and shows it as it is.
     provenance = {"kernel-builder": {"version": "none: make dist"}, "kernel": revision}
-    variant = build / stable_name(config, target)
     write_variant(config, target, name, stripped, variant, provenance=provenance)
-    copy_for_each_torch(variant)
+    copy_for_old_loaders(variant)
     print(f"Built {name} for {target.platform}: {stripped.stat().st_size / 1e6:.1f} MB")
+    return variant
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(LIBRARIES), default=list(LIBRARIES))
+    every = list(pinned.LIBRARIES)
+    parser.add_argument("--only", nargs="+", choices=every, default=every, help="these libraries")
     parser.add_argument(
-        "--output", type=Path, default=ROOT, help="write OUTPUT/build instead of ./build"
+        "--output", type=Path, default=ROOT, help="where build/ and dist/ are written"
     )
     args = parser.parse_args()
     for variable in _COMPILER_VARIABLES:
@@ -89,9 +103,14 @@ def main() -> None:
     if STAGE.is_symlink() or STAGE.stat().st_uid != os.getuid():
         sys.exit(f"{STAGE} is a link or belongs to another user; remove it first")
     revision = source_revision(ROOT)
+    by_machine: dict[str, list[Path]] = {}
     with staged(Config(), STAGE) as config:
-        for library in args.only:
-            _build(config, LIBRARIES[library], args.output / "build", revision)
+        for which in sorted(set(args.only), key=every.index):
+            variant = _build(config, which, args.output / "build", revision)
+            by_machine.setdefault(pinned.LIBRARIES[which].machine, []).append(variant)
+    for variants in by_machine.values():
+        wheel = write_wheel(Config(), variants, args.output / "dist")
+        print(f"Built {wheel}: {wheel.stat().st_size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,7 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
-
-TRIPLE = "x86_64-conda-linux-gnu"
+from typing import NamedTuple
 
 # What nixpkgs' compiler wrapper adds to every command.
 HARDENING_FLAGS = (
@@ -29,17 +28,45 @@ HARDENING_FLAGS = (
 HARDENING_LINK_FLAGS = ("-Wl,-z,relro,-z,now",)
 
 _TORCH = "2.13.0"
-_BASE = ("binutils_impl_linux-64=2.46.1", "sysroot_linux-64=2.28")
-_GCC_14 = "gxx_impl_linux-64=14.2.0"
-_COMPILERS = {
-    None: (_GCC_14,),
+_X86_64 = ("binutils_impl_linux-64=2.46.1", "sysroot_linux-64=2.28")
+_GCC_14 = (*_X86_64, "gxx_impl_linux-64=14.2.0")
+_GCC_13 = (*_X86_64, "gxx_impl_linux-64=13.3.0")
+AARCH64_SYSROOT = "sysroot_linux-aarch64=2.28"
+
+
+class Library(NamedTuple):
+    machine: str
+    cuda: str | None  # it also serves the later versions of the same major number
+    toolchain: tuple[str, ...]
+
+    @property
+    def triple(self) -> str:
+        return f"{self.machine}-conda-linux-gnu"
+
+
+LIBRARIES = {
+    "cpu": Library("x86_64", None, _GCC_14),
     # nvcc 12.6 refuses gcc 14.
-    "12.6": ("gxx_impl_linux-64=13.3.0", "cuda-nvcc-impl=12.6.85", "cuda-cudart-dev=12.6.77"),
-    "13.0": (_GCC_14, "cuda-nvcc-impl=13.0.88", "cuda-cudart-dev=13.0.96"),
+    "cu126": Library(
+        "x86_64", "12.6", (*_GCC_13, "cuda-nvcc-impl=12.6.85", "cuda-cudart-dev=12.6.77")
+    ),
+    # The first nvcc that knows Blackwell, whose driver would otherwise compile cu126's PTX.
+    "cu128": Library(
+        "x86_64", "12.8", (*_GCC_14, "cuda-nvcc-impl=12.8.93", "cuda-cudart-dev=12.8.90")
+    ),
+    "cu130": Library(
+        "x86_64", "13.0", (*_GCC_14, "cuda-nvcc-impl=13.0.88", "cuda-cudart-dev=13.0.96")
+    ),
+    "aarch64": Library(
+        "aarch64",
+        None,
+        ("binutils_impl_linux-aarch64=2.45.1", AARCH64_SYSROOT, "gxx_impl_linux-aarch64=14.3.0"),
+    ),
 }
 
 
 def conda_environment(prefix: Path, *packages: str) -> Path:
+    """Options of micromamba may stand among the packages."""
     stamp = prefix / "packages.txt"
     if stamp.exists() and stamp.read_text() == repr(packages):
         return prefix
@@ -54,11 +81,12 @@ def conda_environment(prefix: Path, *packages: str) -> Path:
     return prefix
 
 
-def toolchain(folder: Path, cuda: str | None) -> Path:
-    """Returns the directory of its programs."""
-    prefix = conda_environment(folder / f"toolchain-{cuda or 'cpu'}", *_BASE, *_COMPILERS[cuda])
+def toolchain(folder: Path, name: str) -> Path:
+    """Returns the directory of the programs that build the library of this name."""
+    library = LIBRARIES[name]
+    prefix = conda_environment(folder / f"toolchain-{name}", *library.toolchain)
     # conda's gcc gives all that it links an RPATH into its own prefix.
-    (specs,) = prefix.glob(f"lib/gcc/{TRIPLE}/*/specs")
+    (specs,) = prefix.glob(f"lib/gcc/{library.triple}/*/specs")
     specs.write_text(re.sub(r"-rpath [^\s}]+", "", specs.read_text()))
     return prefix / "bin"
 

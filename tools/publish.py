@@ -12,18 +12,23 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from .config import Config
+from .platforms import Platform
 from .revision import source_revision
-from .variant import Platform, check_digest, read_metadata, variant_files, variants_in
+from .variant import check_digest, read_metadata, variant_files, variants_in
 
 REPO_TYPE = "kernel"
 
 
 def _check_variant(config: Config, variant: Path) -> None:
+    try:
+        Platform.of(variant.name)
+    except ValueError as error:
+        sys.exit(f"{variant.name}: `kernels` would not load it by this name ({error})")
     check_digest(variant)
     if (version := read_metadata(variant)["version"]) != config.version:
         sys.exit(f"{variant.name}: expected version {config.version}, got {version}")
     if not (variant / "symbols.json").exists():
-        sys.exit(f"{variant.name}: has no symbols.json; run `python -m tools.complete`")
+        sys.exit(f"{variant.name}: has no symbols.json; run `make complete`")
 
 
 def _check_revision(config: Config, variants: list[Path], allow_local: bool) -> None:
@@ -69,11 +74,18 @@ def _branch_heads(api: HfApi, repo: str) -> dict[str, str]:
 
 
 def _check_removal(removed: set[str], names: set[str]) -> None:
-    ours = {Platform.of(name) for name in names}
-    unserved = {old for old in map(Platform.of, removed) if not any(p.serves(old) for p in ours)}
+    ours, unserved = {Platform.of(name) for name in names}, set()
+    for name in removed:
+        try:
+            old = Platform.of(name)
+        except ValueError:
+            unserved.add(name)  # a later `kernels` may know whom it serves
+            continue
+        if not any(platform.serves(old) for platform in ours):
+            unserved.add(str(old))
     if unserved:
         sys.exit(
-            f"users of {', '.join(sorted(map(str, unserved)))} would be left with no variant. "
+            f"users of {', '.join(sorted(unserved))} would be left with no variant. "
             "Build those too, or pass --allow-removal"
         )
 

@@ -9,7 +9,10 @@ from typing import Any
 
 from .toolchain import output_of
 
-_RELEASED = ("build.toml", "csrc", "tools", "torch-ext", "CARD.md", "benchmarks/benchmark*.py")
+_RELEASED = (
+    *("build.toml", "csrc", "tools", "torch-ext", "pyproject.toml"),
+    *("CARD.md", "benchmarks/benchmark*.py"),
+)
 
 
 def source_revision(root: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .config import Config
 from .symbols import public_symbols
@@ -30,28 +30,6 @@ if not hasattr(ops, "grad_norm"):
 def add_op_namespace_prefix(op_name: str) -> str:
     return f"{name}::{{op_name}}"
 """
-
-
-class Platform(NamedTuple):
-    """The end of a variant's name."""
-
-    compute: str  # such as cpu or cu126
-    machine: str
-    system: str
-
-    @staticmethod
-    def of(variant_name: str) -> Platform:
-        return Platform(*f"--{variant_name}".split("-")[-3:])
-
-    def __str__(self) -> str:
-        return "-".join(self)
-
-    def serves(self, other: Platform) -> bool:
-        """`kernels` also takes a variant for an older CUDA of the same major version."""
-        same_major = self.compute.startswith("cu") and self.compute[:-1] == other.compute[:-1]
-        return self == other or (
-            same_major and self.compute < other.compute and self[1:] == other[1:]
-        )
 
 
 def stable_name(config: Config, target: Target) -> str:

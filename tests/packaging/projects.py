@@ -7,6 +7,10 @@ from pathlib import Path
 
 from support import ROOT, optim, run_python
 
+from tools.config import Config
+from tools.toolchain import Target
+from tools.variant import stable_name, write_variant
+
 # The variant that the tests run on, and the GPUs that it is for.
 VARIANT = Path(optim.__file__).parent
 BACKEND = json.loads((VARIANT / "metadata.json").read_text())["backend"]
@@ -30,6 +34,14 @@ def copy_with_objects(folder):
 
 def build(project):
     run_python("-m", "tools.build", *(["--arch", *ARCHS] if ARCHS else []), cwd=project)
+
+
+def stand_in_variant(build, library, cuda, machine="x86_64", **metadata):
+    """A variant as `make dist` writes it, around any file."""
+    target = Target(Path(), machine, "c++", cuda)
+    variant, name = build / stable_name(Config(), target), f"_{target.platform.replace('-', '_')}"
+    write_variant(Config(), target, name, library, variant, **metadata)
+    return variant
 
 
 def commit_all(project):

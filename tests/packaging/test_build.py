@@ -1,9 +1,8 @@
 """build.toml, the build command, and the versions that a release covers."""
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, private_module, run_python
 
-from tools.complete import TORCH_VERSIONS
 from tools.config import Config
 from tools.matrix import MATRIX
 from tools.variant import OLDEST_KERNELS
@@ -27,7 +26,8 @@ def test_build_toml_lists_every_source():
 
 
 def test_the_matrix_covers_what_a_release_claims():
-    assert tuple(row.torch.rsplit(".", 1)[0] for row in MATRIX) == TORCH_VERSIONS
+    tested = private_module("_torch_internals")._VERSIONS_WITH_KNOWN_LAYOUT
+    assert tuple(row.torch.rsplit(".", 1)[0] for row in MATRIX) == tested
     assert OLDEST_KERNELS in {row.kernels for row in MATRIX}
 
 

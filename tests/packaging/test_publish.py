@@ -6,11 +6,10 @@ import shutil
 import pytest
 import torch
 from hub_clients import KERNELS_COMMAND, client, publish
-from loopback_hub import READER, REPO, WRITER, Hub
+from loopback_hub import PAGE, READER, REPO, WRITER, Hub
 from projects import VARIANT, commit_all, copy_project
 from support import optim, run_python
 
-from tools.complete import TORCH_VERSIONS
 from tools.variant import OLDEST_KERNELS, file_digests, read_metadata
 
 pytestmark = pytest.mark.packaging
@@ -81,10 +80,9 @@ class TestTheHubsConventions:
         assert list(published.files("main")) == ["README.md"]
         assert f'get_kernel("{REPO}", version=1'.encode() in published.files("main")["README.md"]
 
-    def test_each_torch_version_has_a_directory(self, published):
+    def test_old_loaders_have_one_copy(self, published):
         platform = VARIANT.name.removeprefix("torch-stable-abi210-")
-        exact = {f"torch{v.replace('.', '')}-cxx11-{platform}" for v in TORCH_VERSIONS}
-        assert variants_on(published, "v1") == {VARIANT.name, *exact}
+        assert variants_on(published, "v1") == {VARIANT.name, f"torch210-cxx11-{platform}"}
 
     def test_describe_api_lists_what_can_be_called(self, published, tmp_path):
         command = ["describe-api", REPO, "--trust-remote-code", "--json"]
@@ -123,14 +121,39 @@ def test_no_variant_of_an_older_release_stays(hub, project, tmp_path):
     assert variants_on(hub, "v1") == {path.name for path in project.glob("build/*")}
 
 
-@pytest.mark.parametrize("platform", ["cu126-riscv64", "cpu-riscv64", "cu132-aarch64"])
-def test_a_platform_loses_its_last_variant_only_on_request(hub, project, platform):
-    other = f"torch-stable-abi210-{platform}-linux"
+def test_a_release_of_more_than_a_page_is_replaced_whole(hub, project):
+    older = {f"build/torch215-cxx11-cu130-riscv64-linux/{i}.py": b"" for i in range(PAGE + 1)}
     hub.commit("main", {})
-    hub.commit("v1", {f"build/{other}/__init__.py": b""})
-    assert f"users of {platform}-linux would be left" in refusal(hub, project)
+    hub.commit("v1", older)
+    publish(hub, project)
+    assert not older.keys() & hub.files("v1").keys()
+    assert sum("/tree/" in request for request in hub.requests) == 2
+
+
+def test_a_platform_loses_its_last_variant_only_on_request(hub, project):
+    others = {
+        "torch-stable-abi210-cu126-riscv64-linux": "cu126-riscv64-linux",
+        "torch-stable-abi210-cpu-riscv64-linux": "cpu-riscv64-linux",
+        "torch-stable-abi-2.10-cuda-13.2-cpython-3.9-abi3-aarch64-linux": "cu132-aarch64-linux",
+        "torch-universal": "torch-universal",
+    }
+    served = "torch-stable-abi-2.10-cuda-13.2-cpython-3.9-abi3-riscv64-linux"
+    hub.commit("main", {})
+    hub.commit("v1", {f"build/{name}/__init__.py": b"" for name in [*others, served]})
+    assert f"users of {', '.join(sorted(others.values()))} would be left" in refusal(hub, project)
     publish(hub, project, "--allow-removal")
-    assert other not in variants_on(hub, "v1")
+    assert variants_on(hub, "v1") == {path.name for path in project.glob("build/*")}
+
+
+def test_a_name_that_the_loader_cannot_read_is_refused(hub, project):
+    (project / "build" / CU130).rename(project / "build" / f"{CU130}-old")
+    assert "would not load it by this name" in refusal(hub, project)
+
+
+def test_a_signature_is_published_with_its_variant(hub, project):
+    (project / "build" / CU130 / "metadata.json.sigstore").write_text("bundle")
+    publish(hub, project)
+    assert hub.files("v1")[f"build/{CU130}/metadata.json.sigstore"] == b"bundle"
 
 
 def test_a_publish_that_comes_in_between_is_not_mixed_in(hub, project):
@@ -174,7 +197,7 @@ def test_a_local_build_is_published_only_alone_and_on_request(hub, project):
 
 def test_a_variant_that_was_not_completed_is_refused(hub, project):
     add_nix_variant(project, CU132, "1" * 40)
-    assert "run `python -m tools.complete`" in refusal(hub, project)
+    assert "run `make complete`" in refusal(hub, project)
 
 
 @pytest.mark.parametrize("name", ["_ops.py", "extra.py"])

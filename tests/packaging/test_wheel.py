@@ -1,31 +1,13 @@
-"""Each way of installing gives `import fused_optim`, and it trains away from the checkout."""
+"""Each way of installing from source gives a `fused_optim` that trains away from the checkout."""
 
 import site
 
-import interface
 import pytest
+from installed import assert_it_trains, new_environment
 from projects import ARCHS, build, commit_all, copy_project, copy_with_objects
-from support import ROOT, optim, run_python
+from support import run_python
 
 pytestmark = [pytest.mark.packaging, pytest.mark.xdist_group("wheel")]
-
-TRAIN = """
-import pathlib, sys, torch, fused_optim, interface
-
-package = pathlib.Path(fused_optim.__file__).parent
-assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists()
-print(interface.describe(fused_optim), end="")
-
-torch.manual_seed(0)
-model, inputs = torch.nn.Linear(4, 1), torch.randn(64, 4)
-optimizer = fused_optim.AdamW(model.parameters(), lr=0.05, weight_decay=0)
-for _ in range(300):
-    optimizer.zero_grad()
-    loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
-    loss.backward()
-    optimizer.step()
-assert loss < 1e-4, loss
-"""
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +35,8 @@ def git_url(project, _):
 
 @pytest.mark.parametrize("source", [directory, wheel_from_sdist, git_url])
 def test_install_and_train(tmp_path, stage, source):
-    run_python("-m", "venv", "--without-pip", tmp_path / "venv")
-    python = tmp_path / "venv/bin/python"
+    python, packages = new_environment(tmp_path / "venv")
     # It sees this Python's torch and pip, which saves downloading them.
-    (packages,) = tmp_path.glob("venv/lib/python*/site-packages")
     (packages / "parent.pth").write_text(
         f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
     )
@@ -78,6 +58,4 @@ def test_install_and_train(tmp_path, stage, source):
     compiled = [path.name for path, _ in object_times().items() - before.items()]
     assert compiled == ["torch_binding.cpp.o"]
     assert source.__name__ in (packages / "fused_optim/_origin.py").read_text()
-
-    result = run_python("-c", TRAIN, cwd=tmp_path, python=python, PYTHONPATH=str(ROOT / "tests"))
-    assert result.stdout == interface.describe(optim)
+    assert_it_trains(python)
