@@ -10,7 +10,7 @@ export LOCAL_KERNELS = org/fused-optim=$(abspath $(KERNEL))
 RELEASE_CPU = .cache/release/build/torch-stable-abi210-cpu-x86_64-linux
 
 .PHONY: build demo test test-built test-large lint format bench bench-memory convergence sanitize sanitize-cuda \
-	dist release-cpu compare matrix complete publish clean
+	dist release-cpu test-aarch64 compare matrix complete publish clean
 
 build:
 	@$(NEEDS)
@@ -84,6 +84,12 @@ dist:
 release-cpu:
 	@$(NEEDS) release
 	$(RUN) tools.dist --only cpu --output .cache/release
+
+# The recorded hashes are x86_64's, so this also shows that both machines give the same bits.
+test-aarch64:
+	@$(NEEDS) release
+	$(RUN) tools.dist --only aarch64 --output .cache/release
+	$(RUN) tools.emulate .cache/release $(ARGS)
 
 compare: build release-cpu
 	$(RUN) tools.compare . $(RELEASE_CPU) $(ARGS)
