@@ -10,7 +10,7 @@ export LOCAL_KERNELS = org/fused-optim=$(abspath $(KERNEL))
 RELEASE_CPU = .cache/release/build/torch-stable-abi210-cpu-x86_64-linux
 
 .PHONY: build demo test test-built test-large lint format bench bench-memory convergence sanitize sanitize-cuda \
-	dist release-cpu compare matrix publish clean
+	dist release-cpu test-aarch64 compare matrix complete publish clean
 
 build:
 	@$(NEEDS)
@@ -85,6 +85,12 @@ release-cpu:
 	@$(NEEDS) release
 	$(RUN) tools.dist --only cpu --output .cache/release
 
+# The recorded hashes are x86_64's, so this also shows that both machines give the same bits.
+test-aarch64:
+	@$(NEEDS) release
+	$(RUN) tools.dist --only aarch64 --output .cache/release
+	$(RUN) tools.emulate .cache/release $(ARGS)
+
 compare: build release-cpu
 	$(RUN) tools.compare . $(RELEASE_CPU) $(ARGS)
 
@@ -93,10 +99,14 @@ matrix:
 	$(RUN) tools.dist
 	$(RUN) tools.matrix $(ARGS)
 
+complete:
+	@$(NEEDS)
+	$(RUN) tools.complete $(ARGS)
+
 publish:
 	$(if $(REPO),,$(error name the repository: make publish REPO=your-org/fused-optim))
 	@$(NEEDS) release
 	$(RUN) tools.publish $(REPO) $(ARGS)
 
 clean:
-	rm -rf .cache build/torch* out
+	rm -rf .cache build/torch* dist out
