@@ -5,14 +5,18 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ._backward.trainer import InBackward
 from ._optimizer import FusedOptimizer
 from ._options import plain
 from ._rules import is_on
+from ._trainer_loss import check_loss, groups_with_loss
+from ._types import Group
 from .optimizers.adam import Adam, AdamW
 from .optimizers.adan import Adan
 from .optimizers.lion import Lion
@@ -40,11 +44,12 @@ def for_trainer(
     args: Any,
     cls: type[FusedOptimizer] = AdamW,
     *,
+    loss: nn.Module | Mapping[str, nn.Module] | None = None,
     step_in_backward: bool = False,
     max_param_grad_norm: float | None = None,
     **options: Any,
 ) -> tuple[Any, Mapping[str, Any]]:
-    """The value for `optimizer_cls_and_kwargs` of transformers' `Trainer` or TRL's `SFTTrainer`.
+    """The value for `optimizer_cls_and_kwargs` of transformers' `Trainer` and its subclasses.
 
     The learning rate, decay, betas and eps come from `args`, as far as `cls` has them, and are read
     when the Trainer builds the optimizer. Muon takes those betas and eps for its AdamW groups. Adan
@@ -54,6 +59,8 @@ def for_trainer(
         args: the very object that the Trainer keeps: its `TrainingArguments`, or for `SFTTrainer`
             an `SFTConfig`. It is not changed.
         cls: one of this package's classes. Muon gets `Muon.groups` of the Trainer's model.
+        loss: for sentence-transformers, which needs it: the trainer's loss, or its dict of losses.
+            Their own parameters are then trained too, and `learning_rate_mapping` is honoured.
         step_in_backward: step each parameter in the last backward of a step, and free its gradient.
             The Trainer then has nothing to clip, so `args.max_grad_norm` must be 0.
         max_param_grad_norm: with `step_in_backward`, clip each gradient alone to this norm.
@@ -66,6 +73,7 @@ def for_trainer(
     if max_param_grad_norm is not None and not step_in_backward:
         raise ValueError("max_param_grad_norm: expected step_in_backward=True beside it")
     in_backward = InBackward(args, plain(max_param_grad_norm)) if step_in_backward else None
+    check_loss(args, loss)
     _check_for_another_optimizer(args, cls)
     given = dict(keywords)
     if issubclass(cls, Muon):
@@ -74,14 +82,41 @@ def for_trainer(
     inspect.signature(cls).bind([], **given)
     sample = cls([{"params": []}], **given)
     if in_backward:
-        in_backward.attach(sample)
+        in_backward.check(sample)
     if issubclass(cls, Adan) and "betas" not in options and _read(args, _BETAS) != _DEFAULT_BETAS:
         warnings.warn(
             "Adan does not use adam_beta1 and adam_beta2; pass its three `betas` to for_trainer",
             stacklevel=2,
         )
-    build = in_backward.builder(cls) if in_backward else cls
-    return _MuonFactory(cls, build) if issubclass(cls, Muon) else build, keywords
+    build = _Builder(cls, args, loss, in_backward)
+    if issubclass(cls, Muon):
+        return _MuonFactory(cls, build), keywords
+    if loss is None and in_backward is None:
+        return cls, keywords
+    return _TakesGroups, _Keywords(args, cls, {**options, "build": build})
+
+
+@dataclass
+class _Builder:
+    cls: type[FusedOptimizer]
+    args: Any = field(repr=False)
+    loss: Any = field(repr=False)
+    in_backward: InBackward | None = field(repr=False)
+
+    def __call__(self, groups: list[Group], **options: Any) -> FusedOptimizer:
+        if self.loss is not None:
+            groups = groups_with_loss(groups, self.args, self.loss, issubclass(self.cls, Muon))
+        optimizer = self.cls(groups, **options)
+        if self.in_backward:
+            self.in_backward.attach(optimizer)
+        return optimizer
+
+
+class _TakesGroups(Optimizer):
+    """Only to a subclass of Optimizer does the Trainer give its groups."""
+
+    def __new__(cls, groups: list[Group], *, build: _Builder, **options: Any) -> Any:
+        return build(groups, **options)
 
 
 class _Keywords(Mapping[str, Any]):
@@ -93,7 +128,7 @@ class _Keywords(Mapping[str, Any]):
         self._args, self._cls, self._options = args, cls, options
         self._fields = _fields_of(cls)
         for key in sorted(options.keys() & self._fields):
-            instead = ", ".join(f"{field}=..." for field in self._fields[key])
+            instead = ", ".join(f"{name}=..." for name in self._fields[key])
             raise ValueError(
                 f"{key}: the Trainer's arguments decide this; set TrainingArguments({instead})"
             )
@@ -129,7 +164,7 @@ class _Keywords(Mapping[str, Any]):
 class _MuonFactory:
     """Only to a factory does the Trainer show its model: it calls `factory()(model, **kwargs)`."""
 
-    def __init__(self, cls: type[Muon], build: type) -> None:
+    def __init__(self, cls: type[Muon], build: _Builder) -> None:
         self._cls, self._build = cls, build
 
     def __call__(self, model: Any = None, *, adamw: Any = (), **options: Any) -> Any:
@@ -158,7 +193,7 @@ def _fields_of(cls: Any) -> Fields:
 
 def _read(args: Any, fields: tuple[str, ...]) -> Any:
     # A YAML file may give an int, and Adam refuses betas that are not floats.
-    values = tuple(float(getattr(args, field)) for field in fields)
+    values = tuple(float(getattr(args, name)) for name in fields)
     return values if len(values) > 1 else values[0]
 
 
