@@ -61,6 +61,34 @@ def backward_under_fsdp():
     steps_alike(line())
 
 
+@on_ranks(1, 2)
+def backward_goes_on_after_a_sharded_model_has_moved():
+    def train(model, in_backward):
+        def step(frees):
+            model(randn((16, 8), DEVICE)).square().mean().backward()
+            assert [param.grad is None for param in model.parameters()] == [frees] * 8
+            optimizer.step()
+            optimizer.zero_grad()
+
+        torch.manual_seed(dist.get_rank())
+        for module in (model[2], model):
+            fully_shard(module, mesh=line())
+        optimizer = optim.AdamW(model.parameters(), lr=0.01)
+        if in_backward:
+            handle = optimizer.step_in_backward(model, max_param_grad_norm=None)
+        for _ in range(3):
+            step(frees=in_backward)
+            model.cpu().to(DEVICE)
+        if in_backward:
+            handle.remove()
+        model.cpu().to(DEVICE)
+        step(frees=False)
+        return whole(list(model.parameters()))
+
+    original = network()
+    assert_same_bits(*(train(copy.deepcopy(original), own) for own in (True, False)))
+
+
 @on_ranks(4)
 def backward_on_a_square():
     mesh = square(("data", "tensor"))

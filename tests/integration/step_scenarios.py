@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from integration.ranks import DEVICE, from_all_ranks, line, on_ranks, square, whole
 from pages import recipe
-from support import BF16, PRECISIONS, assert_close, assert_same_bits, optim, randn
+from support import BF16, PRECISIONS, assert_close, assert_same_bits, optim, randn, snapshot
 from table import DENSE
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
@@ -398,7 +398,9 @@ def whole_models_in_float32_under_fsdp():
     model[3].requires_grad_(False)
     for module in (model[0], model):
         fully_shard(module, mesh=line())
-    optimizer = optim.AdamW(model.parameters(), lr=0.1, master_weights=True, ema_decay=0.5)
+    optimizer = optim.AdamW(
+        model.parameters(), lr=0.1, master_weights=True, ema_decay=0.5, ema_warmup=False
+    )
     optimizer.load_master_state_dict(model, wide.state_dict())
     expected = {k: v.to(BF16) if k[0] == "3" else v for k, v in wide.state_dict().items()}
     assert_same_bits(whole(optimizer.master_state_dict(model)), expected)
@@ -423,3 +425,54 @@ def whole_models_in_float32_under_fsdp():
         assert_same_bits(model(batch), trained)
     optimizer.load_master_state_dict(model, masters)
     assert_same_bits(whole(optimizer.master_state_dict(model)), whole(masters))
+
+
+@on_ranks(1, 2)
+def fsdp1_refuses_to_read_or_write_whole_weights():
+    for use_orig_params in (False, True):
+        model = FullyShardedDataParallel(
+            network(),
+            device_id=torch.empty(0, device=DEVICE).device,
+            use_orig_params=use_orig_params,
+        )
+        optimizer = optim.AdamW(model.parameters(), lr=0.1, ema_decay=0.5)
+        for _ in range(2):
+            model(randn((4, 8), DEVICE)).sum().backward()
+            optimizer.step()
+        before, param = snapshot(optimizer), next(model.parameters())
+        for call, *arguments in (
+            (optimizer.ema_weights().__enter__,),
+            (optimizer.ema_state_dict, model),
+            (optimizer.set_master_weight, param, torch.zeros_like(param)),
+            (optimizer.load_master_state_dict, model, network().state_dict()),
+        ):
+            with pytest.raises(RuntimeError, match="under FSDP1"):
+                call(*arguments)
+        assert_same_bits(snapshot(optimizer), before)
+        optimizer.step()
+
+
+@on_ranks(1, 2)
+def writes_take_effect_while_fsdp_holds_gathered_weights():
+    model, batch = network(BF16), randn((4, 8), DEVICE, BF16)
+    plain, wide = copy.deepcopy(model), network().state_dict()
+    for module in (model[0], model):
+        fully_shard(module, mesh=line(), reshard_after_forward=False)
+    optimizer = optim.AdamW(model.parameters(), master_weights=True)
+    first, last = model[0].weight, model[4].weight
+
+    def assert_written(expected):
+        """Its forward has no backward, so it leaves the weights gathered."""
+        plain.load_state_dict(expected)
+        assert_same_bits(model(batch), plain(batch))
+        assert not isinstance(model[0].weight, DTensor)
+
+    expected = copy.deepcopy(plain.state_dict())
+    assert_written(expected)
+    for name, param in (("0.weight", first), ("4.weight", last)):
+        expected[name] = wide[name]
+        optimizer.set_master_weight(param, distribute_tensor(wide[name], line(), [Shard(0)]))
+        assert_written(expected)
+    optimizer.load_master_state_dict(model, wide)
+    assert_written(wide)
+    assert_same_bits(whole(optimizer.master_state_dict(model)), wide)
