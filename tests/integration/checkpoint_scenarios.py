@@ -41,7 +41,7 @@ FORMATS = {
     "stochastic": (BF16, PRECISIONS["stochastic"]),
     "master": (BF16, {**PRECISIONS["master"], "ema_decay": 0.9}),
     "master_int8": (BF16, PRECISIONS["master_int8"]),
-    "int8": (BF16, PRECISIONS["int8"]),
+    "stochastic_int8": (BF16, PRECISIONS["int8"]),
 }
 # Noise differs from shard to shard, so only these go on bit for bit on another mesh.
 NOISELESS = ["float32", "master"]
