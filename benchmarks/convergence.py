@@ -15,24 +15,25 @@ from tqdm import tqdm
 
 from examples.gpt import GPT, as_rows, standard_library, warmup_and_cosine
 
-from .cases import BF16, F32, PRECISIONS
+from .cases import BF16, F32
 from .ours import optim
 from .timing import synchronize
 
-BASELINE = "float32 (torch)"
+BASELINE, CONTROL = "float32 (torch)", "nearest, the control"
 OPTIONS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     BASELINE: (F32, {}),
     "float32": (F32, {}),
     "float32, bfloat16 states": (F32, {"state_dtype": BF16}),
     "float32, int8": (F32, {"state_dtype": torch.int8}),
-    "plain bfloat16": (BF16, {}),
-    **{name: (BF16, options) for name, options in PRECISIONS.items()},
-    "stochastic, float32 states": (BF16, {"rounding": "stochastic", "state_dtype": F32}),
+    CONTROL: (BF16, {"rounding": "nearest"}),
+    "stochastic": (BF16, {}),
+    "master": (BF16, {"master_weights": True}),
+    "stochastic, int8": (BF16, {"state_dtype": torch.int8}),
+    "master, int8": (BF16, {"master_weights": True, "state_dtype": torch.int8}),
+    "stochastic, float32 states": (BF16, {"state_dtype": F32}),
     "master, bfloat16 states": (BF16, {"master_weights": True, "state_dtype": BF16}),
 }
-MUON_OPTIONS = {
-    name: OPTIONS[name] for name in (BASELINE, "float32", "master, int8", "plain bfloat16")
-}
+MUON_OPTIONS = {name: OPTIONS[name] for name in (BASELINE, "float32", "master, int8", CONTROL)}
 CONTEXT, BATCH, PEAK_LR, VALIDATIONS = 128, 32, 6e-4, 8
 BETAS, DECAY, LR_RULE = (0.9, 0.99), 0.1, "match_rms_adamw"
 
