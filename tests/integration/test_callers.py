@@ -1,73 +1,40 @@
 """transformers, Lightning, accelerate and gsplat drive the optimizers, as they drive torch's."""
 
 import copy
-import os
-import shutil
 
 import pytest
 import references
 import torch
-from pages import recipe
+from integration.trainers import IN_ONE_WORKER, tiny_model
 from support import assert_close, assert_same_bits, optim, set_grads
 from table import CLASSES, each
 
-pytestmark = [pytest.mark.callers, pytest.mark.slow]
+pytestmark = IN_ONE_WORKER
 
 
-@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads distilgpt2")
-@pytest.mark.xdist_group("large")
-def test_trainer_stops_resumes_and_follows_torch(tmp_path):
+def test_the_example_stops_resumes_and_follows_torch(tmp_path):
+    from transformers import ByT5Tokenizer
+
     from examples.finetune import make_trainer
 
+    for part in (tiny_model(), ByT5Tokenizer()):
+        part.save_pretrained("model")
+
     def run(folder, ours, resume=None):
-        trainer = make_trainer(tmp_path / folder, 6, ours)
+        trainer = make_trainer(tmp_path / folder, 6, ours, "model")
         trainer.train(resume_from_checkpoint=resume)
         assert isinstance(trainer.optimizer.optimizer, optim.AdamW) == ours
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         return losses, [p.detach().cpu() for p in trainer.model.parameters()]
 
-    try:
-        their_losses, their_weights = run("torch", False)
-        losses, weights = run("ours", True)
-        resumed_losses, resumed_weights = run("resumed", True, str(tmp_path / "ours/checkpoint-3"))
-    finally:
-        shutil.rmtree(tmp_path)  # gigabytes
+    their_losses, their_weights = run("torch", False)
+    losses, weights = run("ours", True)
+    resumed_losses, resumed_weights = run("resumed", True, str(tmp_path / "ours/checkpoint-3"))
     assert len(losses) == 6
     assert losses == pytest.approx(their_losses, rel=1e-3)
-    assert_close(weights, their_weights, 1e-4)
+    assert_close(weights, their_weights)
     assert resumed_losses == losses
     assert_same_bits(resumed_weights, weights)
-
-
-@pytest.mark.parametrize("save_only_model", [False, True])
-def test_the_best_float32_weights_after_load_best_model_at_end(save_only_model, tmp_path):
-    import transformers
-
-    class KeepMasterWeights(transformers.TrainerCallback):
-        def on_save(self, args, state, control, **_):
-            exported = trainer.optimizer.optimizer.master_state_dict(model)
-            at_step[state.global_step] = copy.deepcopy(exported)
-
-    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2)
-    model, at_step, scores = transformers.GPT2LMHeadModel(config).bfloat16(), {}, iter([1, 3, 2])
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50, (16, 8))]
-    arguments = transformers.TrainingArguments(
-        str(tmp_path), max_steps=6, eval_strategy="steps", eval_steps=2, save_steps=2,
-        load_best_model_at_end=True, metric_for_best_model="score", save_only_model=save_only_model,
-        learning_rate=1e-3, report_to="none",
-    )  # fmt: skip
-    trainer = transformers.Trainer(
-        model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[KeepMasterWeights],
-        compute_metrics=lambda _: {"score": next(scores)},
-        preprocess_logits_for_metrics=lambda logits, labels: labels,
-        optimizer_cls_and_kwargs=optim.for_trainer(arguments, master_weights=True),
-    )  # fmt: skip
-    trainer.train()
-    best = recipe("docs/trainers.md", "best_float32_weights")(trainer)
-    if save_only_model:
-        assert_same_bits(best, {key: value.float() for key, value in model.state_dict().items()})
-    else:
-        assert_same_bits(best, at_step[4])
 
 
 def regression():
@@ -113,6 +80,16 @@ def test_lightning_with_mixed_precision_and_clipping(device, clipper):
     assert (ours[0].cpu() - model[0].weight).abs().max() > 0.05
 
 
+def test_the_fine_tuning_study_tells_the_default_from_the_control(device):
+    from benchmarks import finetune
+
+    words = ["--model", "tiny", "--pretraining-steps", "30", "--device", device]
+    exact, default, nearest = finetune.study(finetune.parse(words)).values()
+    assert exact.fall > 0 and default.fall == pytest.approx(exact.fall, rel=0.05)
+    assert nearest.fall < 0.3 * exact.fall
+    assert exact.unmoved < 0.01 and default.unmoved < 0.7 and nearest.unmoved > 0.85
+
+
 @each(CLASSES)
 def test_accelerate_prepare(row):
     from accelerate import Accelerator
@@ -130,11 +107,16 @@ def test_accelerate_prepare(row):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "correction"),
-    [(torch.float32, "none"), (torch.float32, "per_row"), (torch.bfloat16, "per_row")],
+    ("dtype", "correction", "rounding"),
+    [
+        (torch.float32, "none", None),
+        (torch.float32, "per_row", None),
+        (torch.bfloat16, "per_row", None),
+        (torch.bfloat16, "per_row", "nearest"),
+    ],
     ids=str,
 )
-def test_gsplat_densifies_between_steps(device, dtype, correction):
+def test_gsplat_densifies_between_steps(device, dtype, correction, rounding):
     from gsplat.strategy import ops
 
     shapes = {"means": (3,), "scales": (3,), "quats": (4,), "opacities": (), "shN": (15, 3)}
@@ -145,7 +127,10 @@ def test_gsplat_densifies_between_steps(device, dtype, correction):
     }
     optimizers = {
         name: optim.SelectiveAdam(
-            [{"params": p, "lr": 0.01, "name": name}], eps=1e-15, bias_correction=correction
+            [{"params": p, "lr": 0.01, "name": name}],
+            eps=1e-15,
+            bias_correction=correction,
+            rounding=rounding,
         )
         for name, p in params.items()
     }
@@ -174,5 +159,6 @@ def test_gsplat_densifies_between_steps(device, dtype, correction):
                 corrected=correction != "none",
             )
             optimizers[name].step(visible.to(device))
-            references.assert_rounded_once(param, exact[0])
+            is_stochastic = param.dtype == torch.bfloat16 and rounding is None
+            references.assert_rounded_once(param, exact[0], is_stochastic)
     assert len(params["means"]) != 60

@@ -9,7 +9,7 @@ from support import ROOT, run_python, torchrun
 
 PAGES = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if script_of(path)]
 FOR_RANKS = ROOT / "docs/distributed.md"
-FOR_CALLERS = ROOT / "docs/trainers.md"  # test_trainers.py runs it
+FOR_CALLERS = ROOT / "docs/trainers.md"  # test_trainer_recipes.py runs it
 
 
 @pytest.mark.parametrize(

@@ -1,117 +1,31 @@
-"""`for_trainer` in transformers' Trainer and TRL's, and the recipes of docs/trainers.md."""
+"""`for_trainer` in transformers' Trainer and TRL's."""
 
-import importlib.util
-import os
 import pickle
-import re
-import sys
-import types
-from contextlib import contextmanager, nullcontext
-from unittest import mock
 
 import pytest
 import torch
-from pages import blocks_of, recipe
-from support import (
-    BF16,
-    assert_close,
-    assert_same_bits,
-    optim,
-    params_of,
-    relative_error,
-    torchrun,
+from integration.trainers import (
+    ADAM,
+    BETAS,
+    DECAY,
+    EPS,
+    HALFWAY,
+    IN_ONE_WORKER,
+    LR,
+    SAVING,
+    SMALL_STATES,
+    STEPS,
+    arguments,
+    from_the_page,
+    losses_of,
+    tiny_model,
+    trained,
+    trainer_for,
+    weights_of,
 )
+from support import BF16, assert_close, assert_same_bits, optim, params_of, relative_error
 
-# The imports take longer than the tests, so one worker runs them all.
-pytestmark = [pytest.mark.callers, pytest.mark.slow, pytest.mark.xdist_group("trainers")]
-
-PAGE = "docs/trainers.md"
-LR, BETAS, EPS, DECAY, STEPS = 1e-2, (0.8, 0.95), 1e-4, 0.3, 8
-SMALL_STATES = {"master_weights": True, "state_dtype": "int8"}
-ADAM = {"betas": BETAS, "eps": EPS}
-
-
-@pytest.fixture(autouse=True)
-def _alone_and_offline(tmp_path, monkeypatch):
-    """accelerate's state is global, and TRL would report each trainer to the Hub."""
-    from accelerate.state import AcceleratorState, GradientState
-
-    def forget():
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.chdir(tmp_path)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # these models are too small to share out
-    forget()
-    with mock.patch.dict(os.environ):  # TrainingArguments leaves settings there
-        yield
-    forget()
-    torch.set_num_threads(threads)
-
-
-def arguments(trl=False, **changes):
-    if trl:
-        from trl import SFTConfig as Arguments
-    else:
-        from transformers import TrainingArguments as Arguments
-    usual = {
-        "output_dir": "run", "learning_rate": LR, "adam_beta1": BETAS[0], "adam_beta2": BETAS[1],
-        "adam_epsilon": EPS, "weight_decay": DECAY, "max_steps": STEPS, "logging_steps": 1,
-        "per_device_train_batch_size": 4, "save_strategy": "no", "bf16": False, "use_cpu": True,
-        "report_to": "none", "disable_tqdm": True,
-    }  # fmt: skip
-    return Arguments(**{**usual, **changes})
-
-
-def tiny_model(dtype=torch.float32, lora=False):
-    """In every dtype it starts from the same values."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    model = LlamaForCausalLM(
-        LlamaConfig(vocab_size=384, num_hidden_layers=1, initializer_range=0.1, **sizes)
-    )
-    if lora:
-        from peft import LoraConfig, get_peft_model
-
-        config = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", lora_alpha=32)
-        model = get_peft_model(model, config)
-    for param in model.parameters():
-        param.data = param.data.to(BF16).to(dtype)
-    return model
-
-
-def trainer_for(model, args, **keywords):
-    import transformers
-
-    tokens = torch.randint(3, 12, (24, 16), generator=torch.Generator().manual_seed(0))
-    if type(args) is transformers.TrainingArguments:
-        rows = [{"input_ids": row, "labels": row} for row in tokens]
-        return transformers.Trainer(model, args, train_dataset=rows, **keywords)
-    import datasets
-    import trl
-
-    rows = datasets.Dataset.from_dict({"input_ids": tokens.tolist()})
-    tokenizer = transformers.ByT5Tokenizer()
-    return trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer, **keywords)
-
-
-def trained(args, cls=optim.AdamW, model=None, resume=None, **options):
-    pair = optim.for_trainer(args, cls, **options)
-    trainer = trainer_for(model or tiny_model(), args, optimizer_cls_and_kwargs=pair)
-    trainer.train(resume_from_checkpoint=resume)
-    return trainer
-
-
-def losses_of(trainer):
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-def weights_of(trainer):
-    return list(trainer.model.parameters())
+pytestmark = IN_ONE_WORKER
 
 
 def is_hidden_matrix(name):
@@ -150,18 +64,27 @@ def assert_hyperparameters(trainer, expected):
         assert all(group["weight_decay"] == DECAY * (p.dim() > 1) for p in group["params"])
 
 
-@pytest.mark.parametrize("cls", [optim.AdamW, optim.Muon], ids=["AdamW", "Muon"])
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("trl", [False, True], ids=["Trainer", "SFTTrainer"])
+# Every pair of two choices occurs.
+@pytest.mark.parametrize(
+    ("trl", "lora", "cls"),
+    [
+        pytest.param(False, False, optim.AdamW, id="Trainer-full-AdamW"),
+        pytest.param(False, True, optim.Muon, id="Trainer-lora-Muon"),
+        pytest.param(True, False, optim.Muon, id="SFTTrainer-full-Muon"),
+        pytest.param(True, True, optim.AdamW, id="SFTTrainer-lora-AdamW"),
+    ],
+)
 def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(device, trl, lora, cls):
-    is_muon, use_cpu = cls is optim.Muon, device == "cpu"
+    from trl import SFTConfig
+
+    kind, is_muon, use_cpu = SFTConfig if trl else None, cls is optim.Muon, device == "cpu"
     options = {**SMALL_STATES, "adjust_lr_fn": "match_rms_adamw"} if is_muon else SMALL_STATES
 
     def run(resume=None):
-        args = arguments(trl, use_cpu=use_cpu, save_strategy="steps", save_steps=STEPS // 2)
+        args = arguments(kind, use_cpu=use_cpu, **SAVING)
         model = tiny_model(BF16, lora)
         if lora:
-            recipe(PAGE, "keep_adapter_dtype")(model)
+            from_the_page("keep_adapter_dtype")(model)
         return trained(args, cls, model, resume, **options)
 
     ours = run()
@@ -177,13 +100,13 @@ def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(device,
 
     model = tiny_model(lora=lora).to(device)
     reference = TorchsMuonAndAdamW(model) if is_muon else None
-    theirs = trainer_for(model, arguments(trl, use_cpu=use_cpu), optimizers=(reference, None))
+    theirs = trainer_for(model, arguments(kind, use_cpu=use_cpu), optimizers=(reference, None))
     theirs.train()
     progress = losses_of(theirs)[0] - losses_of(theirs)[-1]
     assert progress > 0.2
     assert losses_of(ours) == pytest.approx(losses_of(theirs), abs=0.02 * progress)
 
-    resumed = run(f"run/checkpoint-{STEPS // 2}")
+    resumed = run(HALFWAY)
     assert losses_of(resumed) == losses_of(ours)
     assert_same_bits(weights_of(resumed), weights_of(ours))
     assert_same_bits(resumed.optimizer.state_dict(), ours.optimizer.state_dict())
@@ -192,10 +115,10 @@ def test_a_run_has_the_hyperparameters_follows_torch_and_resumes_exactly(device,
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 def test_adapters_resume_as_float32_unless_peft_is_told_otherwise(dtype):
     def run(resume=None):
-        args = arguments(save_strategy="steps", save_steps=STEPS // 2)
+        args = arguments(**SAVING)
         return trained(args, model=tiny_model(dtype, lora=True), resume=resume, **SMALL_STATES)
 
-    whole, resumed = run(), run(f"run/checkpoint-{STEPS // 2}")
+    whole, resumed = run(), run(HALFWAY)
     assert {param.dtype for param in params_of(resumed.optimizer)} == {torch.float32}
     if dtype == torch.float32:
         assert_same_bits(weights_of(resumed), weights_of(whole))
@@ -220,16 +143,14 @@ def test_each_class_takes_what_it_has_and_learns(name, options, expected):
     assert losses_of(trainer)[-1] < losses_of(trainer)[0]
 
 
-@pytest.mark.parametrize("clipper", ["trainer", "optimizer"])
-def test_either_clipping_gives_torchs_weights(clipper):
+def test_either_clipping_gives_torchs_weights():
     theirs = trainer_for(tiny_model(), arguments(max_grad_norm=0.01))
     theirs.train()
-    if clipper == "trainer":
-        ours = trained(arguments(max_grad_norm=0.01))
-    else:
-        ours = trained(arguments(max_grad_norm=0), max_grad_norm=0.01)
-    assert_close(weights_of(ours), weights_of(theirs))
-    assert relative_error(weights_of(trained(arguments(max_grad_norm=0))), weights_of(ours)) > 0.01
+    by_trainer = trained(arguments(max_grad_norm=0.01))
+    by_optimizer = trained(arguments(max_grad_norm=0), max_grad_norm=0.01)
+    assert_close([weights_of(by_trainer), weights_of(by_optimizer)], [weights_of(theirs)] * 2)
+    unclipped = trained(arguments(max_grad_norm=0))
+    assert relative_error(weights_of(unclipped), weights_of(theirs)) > 0.01
 
 
 @pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.01, "fused": True}], ids=str)
@@ -356,6 +277,8 @@ def test_muon_says_what_to_do_if_it_is_given_groups_as_by_transformers_4():
         ({}, optim.SelectiveAdam, {}, "DeepSpeed flattens"),
         ({}, optim.AdamW, {"max_grad_norm": 1.0}, "gradient_clipping"),
         ({}, optim.AdamW, {"skip_nonfinite": True}, "one rank's part"),
+        ({}, optim.AdamW, {"ema_decay": 0.9}, "DeepSpeed's flat copies"),
+        ({}, optim.AdamW, {"step_in_backward": True}, "not built for DeepSpeed"),
     ],
 )
 def test_what_deepspeed_would_break_is_refused(config, cls, options, message):
@@ -363,169 +286,7 @@ def test_what_deepspeed_would_break_is_refused(config, cls, options, message):
 
     try:
         args = arguments(max_grad_norm=0, deepspeed={"zero_optimization": {"stage": 2}, **config})
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, RuntimeError), match=message):
             optim.for_trainer(args, cls, **options)
     finally:
         unset_hf_deepspeed_config()
-
-
-@contextmanager
-def timms_factory():
-    """The factory and the groups are timm's own. Only its models, which need torchvision, are left
-    out, because PyPI's torchvision does not load beside every build of torch."""
-    if importlib.util.find_spec("torchvision"):
-        yield
-        return
-    (folder,) = importlib.util.find_spec("timm").submodule_search_locations
-    bare = {}
-    for name, path in {"timm": "", "timm.models": "models", "timm.layers": "layers"}.items():
-        bare[name] = types.ModuleType(name)
-        bare[name].__path__ = [f"{folder}/{path}"]
-    sys.modules.update(bare)
-    try:
-        from timm.layers.config import use_reentrant_ckpt
-
-        bare["timm.layers"].use_reentrant_ckpt = use_reentrant_ckpt
-        from timm.models._manipulate import group_parameters
-
-        bare["timm.models"].group_parameters = group_parameters
-        yield
-    finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "timm"]:
-            del sys.modules[name]
-
-
-def run_recipe(block):
-    """After the page's first block, each stands alone."""
-    names = {}
-    exec(blocks_of(PAGE)[0], names)
-    with timms_factory() if "timm" in block else nullcontext():
-        exec(block, names)
-    return names
-
-
-# The other blocks only define functions, which have tests of their own.
-RECIPES = [block for block in blocks_of(PAGE) if re.search(r"(?m)^\(?optimizer\b", block)]
-
-
-def name_of(block):
-    """The last thing that it imports, or else its place."""
-    return (re.findall(r"import (?:\w+, )*(\w+)", block) or [str(RECIPES.index(block))])[-1]
-
-
-@pytest.mark.parametrize("block", RECIPES, ids=name_of)
-def test_a_recipe_of_the_page_steps_every_parameter(block):
-    optimizer = run_recipe(block)["optimizer"]
-    assert isinstance(optimizer, (optim.AdamW, optim.Muon))
-    assert all(optimizer.state[param]["step"] > 0 for param in params_of(optimizer))
-
-
-def test_the_page_has_no_block_that_is_not_run():
-    others = "".join(block for block in blocks_of(PAGE) if block not in RECIPES)
-    assert re.findall(r"(?m)^def (\w+)", others) == [
-        "make_model", "best_float32_weights", "keep_adapter_dtype", "train_with_zero",
-    ]  # fmt: skip
-    assert len(blocks_of(PAGE)) == len(RECIPES) + 4
-
-
-@pytest.mark.parametrize(
-    ("name", "info", "options"),
-    [
-        ("AdamW", {"has_betas": True}, {"betas": BETAS, "eps": EPS}),
-        ("Adan", {"has_betas": True, "num_betas": 3}, {"betas": (0.9, 0.8, 0.7), "eps": EPS}),
-        ("Lion", {"has_betas": True, "has_eps": False}, {"betas": BETAS}),
-        ("SGD", {"has_momentum": True, "has_eps": False}, {"momentum": 0.5}),
-    ],
-)
-def test_timms_factory_passes_on_what_each_class_has(name, info, options):
-    model, given = torch.nn.Linear(4, 4), {**ADAM, **options}
-    with timms_factory():
-        from timm.optim import OptimInfo, OptimizerRegistry
-
-        registry = OptimizerRegistry()
-        registry.register(OptimInfo("ours", getattr(optim, name), **info))
-        optimizer = registry.create_optimizer(model, "ours", LR, DECAY, **given)
-    for group in optimizer.param_groups:
-        assert group.items() >= {"lr": LR, **options}.items()
-        assert [group["weight_decay"]] == [DECAY * (p.dim() > 1) for p in group["params"]]
-
-
-def test_stepping_in_backward_has_the_bits_of_clipping_each_tensor():
-    from transformers import TrainerCallback
-
-    class ClipEachTensor(TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, model, **_):
-            for param in model.parameters():
-                torch.nn.utils.clip_grad_norm_(param, 1.0)
-
-    def run(callback, **changes):
-        args = arguments(**{"max_grad_norm": 0, **changes})
-        pair = optim.for_trainer(args)
-        trainer = trainer_for(
-            tiny_model(), args, callbacks=[callback], optimizer_cls_and_kwargs=pair
-        )
-        trainer.train()
-        return trainer
-
-    (block,) = [block for block in RECIPES if "StepInBackward" in block]
-    callback = run_recipe(block)["StepInBackward"]
-    ours = run(callback)
-    assert_same_bits(weights_of(ours), weights_of(run(ClipEachTensor)))
-    assert ours.state.log_history[0]["grad_norm"] == 0
-    for changes in [{"max_grad_norm": 1.0}, {"gradient_accumulation_steps": 2}]:
-        with pytest.raises(ValueError, match="step_in_backward needs"):
-            run(callback, **changes)
-
-
-def test_deepspeed_zero(device, tmp_path):
-    ranks = 2 if device == "cpu" else 1
-    result = torchrun(
-        ranks, "integration.test_trainers", device=device, cwd=tmp_path, DS_ACCELERATOR=device
-    )
-    assert result.stdout.count("ZeRO follows torch") == ranks
-
-
-def check_zero_on_this_rank(device):
-    import deepspeed
-
-    # On the CPU, DeepSpeed would otherwise compile collectives of its own.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed("gloo" if device == "cpu" else "nccl")
-    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    tokens = torch.randint(3, 12, (4, ranks, 4, 16), generator=torch.Generator().manual_seed(0))
-
-    theirs = tiny_model().to(device)
-    optimizer = torch.optim.AdamW(theirs.parameters(), lr=1e-3, eps=EPS)
-    for batch in tokens.flatten(1, 2).to(device):
-        optimizer.zero_grad()
-        theirs(batch, labels=batch).loss.backward()
-        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0) > 1
-        optimizer.step()
-
-    batches = [{"input_ids": batch, "labels": batch} for batch in tokens[:, rank]]
-    for stage in (1, 2, 3):
-        engine = recipe(PAGE, "train_with_zero")(tiny_model(), batches, stage, eps=EPS)
-        assert isinstance(engine.optimizer.optimizer, optim.AdamW)
-        with deepspeed.zero.GatheredParameters(list(engine.parameters())):
-            assert_close(list(engine.parameters()), list(theirs.parameters()))
-
-    config = {
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10_000},
-        "gradient_clipping": "auto", "train_micro_batch_size_per_gpu": "auto",
-    }  # fmt: skip
-    saving = {"save_strategy": "steps", "save_steps": STEPS // 2}
-    settings = {"deepspeed": config, "use_cpu": False}
-    theirs = trainer_for(tiny_model(), arguments(**settings))
-    theirs.train()
-    ours = trained(arguments(**settings, **saving), state_dtype="int8")
-    assert isinstance(ours.model_wrapped.optimizer.optimizer, optim.AdamW)
-    assert losses_of(ours) == pytest.approx(losses_of(theirs), rel=0.01)
-    checkpoint = f"run/checkpoint-{STEPS // 2}"
-    resumed = trained(arguments(**settings), resume=checkpoint, state_dtype="int8")
-    assert_same_bits(weights_of(resumed), weights_of(ours))
-    print("ZeRO follows torch", flush=True)
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    check_zero_on_this_rank(os.environ["DS_ACCELERATOR"])
