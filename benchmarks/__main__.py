@@ -20,7 +20,7 @@ from kernels import get_local_kernel
 from tqdm import tqdm
 
 from . import timing
-from .cases import LR_SCALE, Case, all_cases, is_quick
+from .cases import CAUTION, Case, all_cases, is_quick
 from .ours import checked_step, optim, plain_step
 from .peers import Contender, peers_for
 from .report import Row, table, write_report
@@ -98,13 +98,9 @@ def measure_cases(
         peers = peers[: 1 if args.quick or args.first_peer else None]
         if case.section == "Row options":
             peers.append(Contender("ours, plain", partial(plain_step, case), capturable=True))
-        is_new = "ema_decay" in case.options or case.variation == LR_SCALE
+        is_new = case.variation == CAUTION
         if baseline and hasattr(baseline, case.rule) and not is_new:
-            # Release 1 waits for the GPU to sum duplicates.
-            capturable = case.ids is None
-            peers.insert(
-                0, Contender("baseline", partial(checked_step, baseline, case), capturable)
-            )
+            peers.insert(0, Contender("baseline", partial(checked_step, baseline, case), True))
         # A peer's step of Muon takes up to half a second.
         own_rounds = timing.Rounds(5, 3) if case.rule == "Muon" else rounds
         for contender, measured in measure(case, ours, peers, args.device, own_rounds):

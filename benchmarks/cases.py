@@ -20,13 +20,21 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "stochastic, int8": {"rounding": "stochastic", "state_dtype": torch.int8},
     "master, int8": {"master_weights": True, "state_dtype": torch.int8},
 }
-AVERAGED, ONE_EACH = "averaged", "an optimizer each"
+AVERAGED, ONE_EACH, CAUTION = "averaged", "an optimizer each", "caution"
 ROW_COUNTERS, STRIDED, LR_SCALE = "per-row counters", "a row-strided view", "lr_scale"
+_OPTIONS = {
+    **PRECISIONS,
+    AVERAGED: {"ema_decay": 0.999},
+    CAUTION: {"caution": True},
+    ROW_COUNTERS: {"bias_correction": "per_row"},
+}
 # For each rule, how many states it keeps, and the options that give it those.
 RULES: dict[str, tuple[int, dict[str, Any]]] = {
     "AdamW": (2, {}),
     "SelectiveAdam": (2, {}),
     "Adan": (4, {}),
+    "AdamWScheduleFree": (2, {}),
+    "Lamb": (2, {"max_grad_norm": None}),
     "Lion": (1, {}),
     "Muon": (1, {}),
     "SGD": (1, {"momentum": 0.9}),
@@ -65,9 +73,12 @@ class Case:
 
     @property
     def options(self) -> dict[str, Any]:
-        average = {"ema_decay": 0.999} if self.variation == AVERAGED else {}
-        counters = {"bias_correction": "per_row"} if self.variation == ROW_COUNTERS else {}
-        return {**RULES[self.rule][1], **PRECISIONS.get(self.variation, {}), **average, **counters}
+        return {**RULES[self.rule][1], **_OPTIONS.get(self.variation, {})}
+
+    @property
+    def extra_reads(self) -> int:
+        """How many arrays a rule with sums reads a second time, at the least."""
+        return 3 if self.rule == "Lamb" else 2 * (self.variation == CAUTION)
 
     @property
     def bytes_held(self) -> float:
@@ -90,7 +101,7 @@ class Case:
                 visible_sector_bytes(self.mask, width * size) for _, width in self.shapes
             )
         # Everything but the gradient is also written. Clipping reads that once more.
-        return self.elements * (2 * self.bytes_held - size + size * self.clip)
+        return self.elements * (2 * self.bytes_held + size * (self.clip + self.extra_reads - 1))
 
     def make_params(self, device: str) -> list[Tensor]:
         offset = int(self.variation == "offset views")
@@ -159,6 +170,11 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
         yield Case("Lion, SGD and averages", large[0], dtype=dtype, variation=AVERAGED)
         for variation in ("odd sizes", "offset views"):
             yield Case("Layouts", "gpt2", dtype=dtype, variation=variation)
+    many = "sdxl lora" if device == "cuda" else "small matrices"
+    yield Case("More rules", many)
+    for workload, dtype in [(large[0], F32), (large[0], BF16), (many, F32)]:
+        for rule, variation in [("AdamWScheduleFree", ""), ("Lamb", ""), ("AdamW", CAUTION)]:
+            yield Case("More rules", workload, rule, dtype, variation=variation)
     yield Case("Clipping", "lora", clip=True)
     for variation in ("a group each", "DTensors"):
         yield Case("Layouts", "lora", variation=variation)

@@ -53,6 +53,23 @@ def _check_matrices(step: Step, params: list[Tensor]) -> None:
         assert (param - twin).norm() < 0.05 * (twin - old).norm()
 
 
+def _check_whole_tensors(step: Step, params: list[Tensor], case: Case) -> None:
+    """Takes two steps. A rule with sums cannot be checked on a tensor's ends."""
+    sampled = [params[1], params[len(params) // 2], params[-1]]
+    expected = [param.detach().double() for param in sampled]
+    for weights, param in zip(expected, sampled):
+        assert param.grad is not None
+        weights.grad = param.grad.double()
+    reference = reference_for(case, expected)
+    for _ in range(2):
+        step()
+        reference.step()
+    rounding = 2 * torch.finfo(case.dtype).eps
+    for weights, param in zip(expected, sampled):
+        found = param.detach().double()
+        torch.testing.assert_close(found, weights, rtol=rounding, atol=LR * (1e-4 + 10 * rounding))
+
+
 def plain_step(case: Case, params: list[Tensor]) -> Step:
     """The masked step without the case's variation."""
     for param in params:
@@ -62,7 +79,9 @@ def plain_step(case: Case, params: list[Tensor]) -> Step:
 
 def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
     """Takes two steps, and compares the ends of three tensors with the reference's."""
-    options = {**case.options, **({"max_grad_norm": 1.0} if case.clip else {})}
+    # An earlier release, as a baseline, has another default.
+    options = {"rounding": "stochastic", **case.options}
+    options |= {"max_grad_norm": 1.0} if case.clip else {}
     optimizers = []
 
     def make(own: list[Any]) -> Step:
@@ -76,6 +95,10 @@ def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
 
     if case.rule == "Muon":
         _check_matrices(step, params)
+        return step
+
+    if case.extra_reads:
+        _check_whole_tensors(step, params, case)
         return step
 
     grads = [param.grad for param in params if param.grad is not None]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import cpp_extension
 
-from .cases import AVERAGED, LR_SCALE, ONE_EACH, Case
+from .cases import AVERAGED, CAUTION, LR_SCALE, ONE_EACH, Case
 from .timing import Step
 
 LR = 1e-3
@@ -41,14 +41,37 @@ def timm_adan() -> Any:
     return timm_module("adan").Adan
 
 
+def _schedule_free(params: list[Tensor], **options: Any) -> Any:
+    optimizer = installed("schedulefree", "AdamWScheduleFree")(params, **options)
+    optimizer.train()
+    return optimizer
+
+
+def _from_timm(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
+    return lambda *args, **options: getattr(timm_module(module), name)(*args, **fixed, **options)
+
+
+# By a case's variation or rule: the package that is both its reference and its peer.
+_ONLY_PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "Adan": ("timm", _from_timm("adan", "Adan")),
+    "AdamWScheduleFree": ("schedulefree", _schedule_free),
+    "Lamb": ("timm", _from_timm("lamb", "Lamb", max_grad_norm=None)),
+    "Lion": ("lion-pytorch", lambda *args, **own: installed("lion_pytorch", "Lion")(*args, **own)),
+    CAUTION: ("timm", _from_timm("adamw", "AdamWLegacy", caution=True)),
+}
+
+
+def _only_peer(case: Case) -> tuple[str, Callable[..., Any]] | None:
+    return _ONLY_PEERS.get(case.variation) or _ONLY_PEERS.get(case.rule)
+
+
 def reference_for(case: Case, params: list[Tensor]) -> Any:
     """An independent optimizer that our result is checked against."""
     if case.rule == "SGD":
         return torch.optim.SGD(params, lr=LR, **case.options)
-    if case.rule == "Lion":
-        return installed("lion_pytorch", "Lion")(params, lr=LR)
-    rule = {"AdamW": torch.optim.AdamW, "SelectiveAdam": torch.optim.SparseAdam}.get(case.rule)
-    return (rule or timm_adan())(params, lr=LR)
+    if peer := _only_peer(case):
+        return peer[1](params, lr=LR)
+    return (torch.optim.AdamW if case.rule == "AdamW" else torch.optim.SparseAdam)(params, lr=LR)
 
 
 def groups_for(case: Case, params: list[Tensor]) -> list[Any]:
@@ -120,21 +143,16 @@ def peers_for(case: Case, device: str) -> Iterator[Contender]:
         yield Contender("torch SparseAdam", lambda params: _sparse_adam(params, mask))
         if on_gpu:
             yield Contender("gsplat", lambda params: _gsplat(params, mask))
-    elif case.rule == "Adan":
-        yield _dense(
-            case, "timm", lambda *args, **options: timm_adan()(*args, **options), foreach=on_gpu
-        )
+    elif peer := _only_peer(case):
+        options = {"foreach": on_gpu} if case.rule == "Adan" else {}
+        yield _dense(case, peer[0], peer[1], **options)
     elif case.rule == "Muon":
         yield _dense(case, "torch", torch.optim.Muon)
-        yield _dense(
-            case, "timm", lambda *args, **own: timm_module("muon").Muon(*args, **own), nesterov=True
-        )
+        yield _dense(case, "timm", _from_timm("muon", "Muon"), nesterov=True)
         if on_gpu and case.workload.endswith("matrices"):
             # Its own kernels are compiled at run time, with packages that pin their versions.
             make = installed("gram_newton_schulz", "Muon")
             yield _dense(case, "gram-newton-schulz", make, ns_use_kernels=False)
-    elif case.rule == "Lion":
-        yield _dense(case, "lion-pytorch", installed("lion_pytorch", "Lion"))
     elif case.rule == "SGD":
         yield _dense(case, "torch fused", torch.optim.SGD, fused=True, **case.options)
     elif case.section == "Precision":

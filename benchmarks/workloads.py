@@ -35,6 +35,13 @@ def _resnet50() -> list[Shape]:
     return [*(s for c in convolutions for s in (c, c[:1], c[:1])), (1000, 2048), (1000,)]
 
 
+def _sdxl_lora() -> list[Shape]:
+    layers = []
+    for w in [640] * 10 + [1280] * 60:
+        layers += [*[(w, w)] * 6, *[(w, 2048)] * 2, (8 * w, w), (w, 4 * w)]
+    return [shape for outputs, inputs in layers for shape in ((16, inputs), (outputs, 16))]
+
+
 WORKLOADS: dict[str, list[Shape]] = {
     "llama1b": [
         (128256, 2048),
@@ -44,6 +51,8 @@ WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": _gpt2(),
     "resnet50": _resnet50(),
     "lora": [s for o, i in _llama_projections(4096, 1024, 14336) * 32 for s in ((8, i), (o, 8))],
+    "sdxl lora": _sdxl_lora(),
+    "small matrices": [(8, 64)] * 400,
     "tiny": [(1024,)] * 1000,
     "splats": [(SPLAT_ROWS, width) for width in (3, 3, 4, 1, 3, 45)],
     # What Muon steps of a model: neither its embeddings nor its vectors.

@@ -108,8 +108,8 @@ def muon(p, g, m, *, lr, weight_decay, momentum, nesterov, adjust_lr_fn=None, **
 def decode_int8(optimizer, entry, key):
     """An 8-bit moment in a checkpoint's entry, by the description in docs/checkpoints.md."""
     order, rule = entry["block_layout"].tolist()[:-1], optimizer._rule
-    states = rule.states if rule.states[0].codes in entry else rule.otherwise.states
-    squared = [state.key for state in states if state.is_squared]
+    states = rule.moments if rule.moments[0].codes in entry else rule.otherwise.moments
+    squared = [state.key for state in states if state.kind == "squared"]
 
     def codes_and_scales(name):
         codes, scales = entry[f"{name}_codes"].cpu(), entry[f"{name}_scale"].cpu()
@@ -135,7 +135,7 @@ def decode_int8(optimizer, entry, key):
         values[codes == 0], values[codes == 255] = 0, torch.inf
         return values
     codes, scales = codes_and_scales(key)
-    if not squared or any(state.is_normalized for state in states if state.key == key):
+    if not squared or any(state.kind == "normalized" for state in states if state.key == key):
         return torch.where(codes == -128, torch.nan, codes * codes.double().abs() * scales)
     exponent = (grid_points(squared[0])[1] >> 24 & 127) - 63
     return codes * scales.double() * 2.0 ** exponent.double()

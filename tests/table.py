@@ -4,6 +4,7 @@ Each exported class has a row by itself. `_VARIANTS` adds options under which a 
 states.
 """
 
+import inspect
 from typing import ClassVar, NamedTuple
 
 import pytest
@@ -16,7 +17,6 @@ from support import (
     make_params,
     optim,
     private_module,
-    train,
 )
 
 
@@ -71,27 +71,39 @@ class Row(NamedTuple):
         return ROW_FORMATS if self.by_rows else FORMATS
 
     @property
-    def moments(self):
-        """The keys of the states that have a value for each element."""
+    def states(self):
+        """The rows of its rule's table that are in use."""
         optimizer = self(make_params("cpu", shapes=[(2, 3)]))
-        train(optimizer, steps=1)
-        (entry,) = optimizer.state.values()
-        return [key for key, value in entry.items() if value.shape == (2, 3)]
+        (group,) = optimizer.param_groups
+        return [state for state in optimizer._rule.of(group).states if state.is_used_by(group)]
+
+    @property
+    def moments(self):
+        return [state.key for state in self.states if state.is_moment]
+
+
+def _unclipped(cls):
+    """A clip that is on by default would tie each tensor's step to the others'."""
+    clips = inspect.signature(cls).parameters["max_grad_norm"].default
+    return {"max_grad_norm": None} if clips else {}
 
 
 _VARIANTS = [
     Row("AMSGrad", optim.AdamW, {"amsgrad": True}),
+    Row("CautiousAdamW", optim.AdamW, {"caution": True}),
     Row("MomentumSGD", optim.SGD, {"momentum": 0.9}),
     Row("MuonAsAdamW", MuonAsAdamW, {}),
     Row("PerRowAdam", optim.SelectiveAdam, {"bias_correction": "per_row"}),
     Row("RowWiseAdam", optim.SelectiveAdam, {"second_moment": "per_row"}),
 ]
 _EXPORTS = {name: getattr(optim, name) for name in optim.__all__} | {"Muon": MuonOfAnyShape}
-CLASSES = [Row(name, cls, {}) for name, cls in _EXPORTS.items() if isinstance(cls, type)]
+CLASSES = [Row(k, cls, _unclipped(cls)) for k, cls in _EXPORTS.items() if isinstance(cls, type)]
 ALL = CLASSES + _VARIANTS
 DENSE = [row for row in ALL if not row.by_rows]
 ELEMENTWISE = [row for row in DENSE if row.is_elementwise]
 BY_LABEL = {row.label: row for row in ALL}
+# For the tests of formats. At a rate of 0 these leave any weight alone, even an infinite one.
+PLAIN = [BY_LABEL[name] for name in ("AdamW", "Adan", "Lion", "Muon", "SGD")]
 
 
 def each(rows):

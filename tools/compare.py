@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import statistics
 import sys
 import time
@@ -24,17 +23,14 @@ _Formats = list[tuple[torch.dtype, dict[str, Any]]]
 _SHAPE = (4096, 45)
 _ROUNDS, _STEPS = 31, 3
 
-_DENSE_OPTIMIZERS = ("AdamW", "Adan", "Lion", "Muon", "SGD")
+_DENSE_OPTIMIZERS = ("AdamW", "AdamWScheduleFree", "Adan", "Lamb", "Lion", "Muon", "SGD")
 # Muon without its iteration is the passes alone.
 _OWN_OPTIONS: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Muon": {"ns_steps": 0}}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_RELEASE_1_ROW_FORMATS: _Formats = [
-    *((dtype, {}) for dtype in _FLOATS),
-    (torch.bfloat16, {"rounding": "stochastic"}),
-    (torch.bfloat16, {"state_dtype": torch.float32}),
-]
 _SHARED_FORMATS: _Formats = [
-    *_RELEASE_1_ROW_FORMATS,
+    *((dtype, {}) for dtype in _FLOATS),
+    (torch.bfloat16, {"rounding": "nearest"}),
+    (torch.bfloat16, {"state_dtype": torch.float32}),
     (torch.float32, {"state_dtype": torch.bfloat16}),
     (torch.bfloat16, {"max_grad_norm": 1.0}),
     (torch.bfloat16, {"master_weights": True}),
@@ -49,7 +45,7 @@ _DENSE_FORMATS: _Formats = [
     *_SHARED_FORMATS,
     (torch.float32, {"state_dtype": torch.int8}),
     (torch.bfloat16, {"master_weights": True, "state_dtype": torch.int8}),
-    (torch.bfloat16, {"rounding": "stochastic", "state_dtype": torch.int8}),
+    (torch.bfloat16, {"state_dtype": torch.int8}),
 ]
 
 
@@ -65,17 +61,21 @@ def _cases(optim: ModuleType) -> Iterator[tuple[str, Step]]:
         words = [name, str(dtype), *(f"{key}={value}" for key, value in options.items())]
         return " ".join(words).replace("torch.", "")
 
+    def spelled_out(dtype: torch.dtype, options: dict[str, Any]) -> dict[str, Any]:
+        """An earlier release has other defaults."""
+        half = {"rounding": "nearest"} if dtype == torch.float16 else {}
+        return {"rounding": "stochastic", **half, **options}
+
     for dtype in _FLOATS:
         yield title("grad_norm", dtype, {}), partial(optim.grad_norm, [_parameter(dtype)])
     for name in _DENSE_OPTIMIZERS:
         # An earlier release may lack it.
         for dtype, options in _DENSE_FORMATS if hasattr(optim, name) else ():
-            own = _OWN_OPTIONS.get(name, {})
-            optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **own, **options)
+            own = {**_OWN_OPTIONS.get(name, {}), **spelled_out(dtype, options)}
+            optimizer = getattr(optim, name)([_parameter(dtype)], lr=1e-3, **own)
             yield title(name, dtype, options), optimizer.step
-    is_release_1 = "second_moment" not in inspect.signature(optim.SelectiveAdam).parameters
-    for dtype, options in _RELEASE_1_ROW_FORMATS if is_release_1 else _ROW_FORMATS:
-        optimizer = optim.SelectiveAdam([_parameter(dtype)], **options)
+    for dtype, options in _ROW_FORMATS:
+        optimizer = optim.SelectiveAdam([_parameter(dtype)], **spelled_out(dtype, options))
         visible = torch.rand(_SHAPE[0]) < 0.3
         yield title("SelectiveAdam", dtype, options), partial(optimizer.step, visible)
 

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from .toolchain import output_of
 
-_KINDS = ("dense_tile", "rows_tile", "sum_tile")
+_KINDS = ("dense_span", "measure_span", "rows_tile", "row_span", "sum_tile")
 
 
 class Instructions(NamedTuple):
     """Patterns for objdump's listing of one machine's code."""
 
     scalar_root: str
-    vector: dict[str, str]  # for each source file, the operation {} in a vector loop's registers
+    vector: dict[str, str]  # for each instruction set, the operation {} in a vector loop
 
 
 # Scalar code, too, may pair up two operations in an xmm register, so only the wider ones count
@@ -27,33 +27,30 @@ _MACHINES = {
     "x86_64": Instructions(
         r"sqrts[sd] ",
         {
-            "baseline.cpp": r"{}p[sd] .*%xmm",
-            "avx2.cpp": r"{}p[sd] .*%ymm",
-            "avx512.cpp": r"{}p[sd] .*%[yz]mm",
+            "Baseline": r"{}p[sd] .*%xmm",
+            "Avx2": r"{}p[sd] .*%ymm",
+            "Avx512": r"{}p[sd] .*%[yz]mm",
         },
     ),
-    "aarch64": Instructions(r"fsqrt\s[sd]\d", {"baseline.cpp": r"f{}\sv\d+\.(4s|2d)"}),
+    "aarch64": Instructions(r"fsqrt\s[sd]\d", {"Baseline": r"f{}\sv\d+\.(4s|2d)"}),
 }
 
 
 class Kernel(NamedTuple):
-    file: str
+    instruction_set: str
     kind: str
     name: str
 
 
-def _kernels_by_address(library: Path, binutils: str, files: list[str]) -> dict[int, Kernel]:
-    """In the symbol table, the functions that are local to a file follow that file's name."""
+def _kernels_by_address(library: Path, binutils: str) -> dict[int, Kernel]:
+    """Each is inlined into its instruction set's `run`, whose name then holds the kernel's."""
     table = output_of(f"{binutils}readelf", "--syms", "--wide", "--demangle", library)
-    kernels, file = {}, ""
-    for address, type_, name in re.findall(r"\d+: (\w+) +\w+ (FILE|FUNC)(?: +\w+){3} ?(.*)", table):
-        if type_ == "FILE":
-            file = Path(name).name
-            continue
-        plain = re.sub(r"(\w+|\(anonymous namespace\))::", "", name)
-        found = re.match(rf"\w+ (({'|'.join(_KINDS)})<.*>)\(", plain)
-        if found and file in files and "[clone .cold]" not in name:
-            kernels[int(address, 16)] = Kernel(file, found[2], found[1])
+    kernels = {}
+    for address, name in re.findall(r"\d+: (\w+) +\w+ FUNC(?: +\w+){3} (.*)", table):
+        plain = re.sub(r"(\w+|\(anonymous namespace\))::(?!run<)", "", name)
+        found = re.match(rf"void (\w+)::run<&\(void (({'|'.join(_KINDS)})<.*?>)\(", plain)
+        if found and "[clone .cold]" not in name:
+            kernels[int(address, 16)] = Kernel(found[1], found[3], found[2])
     return kernels
 
 
@@ -66,8 +63,8 @@ def _code_by_address(library: Path, binutils: str) -> dict[int, str]:
 def _scalar_operations(kernel: Kernel, code: str, instructions: Instructions) -> list[str]:
     """Every kernel multiplies. One that takes roots does so for each element, unless its rows have
     one second moment each. Then it only divides for each."""
-    has_row_squares = re.match(r"rows_tile<Kernel<\w+, 1,", kernel.name)
-    needed, vector = ["mul"], instructions.vector[kernel.file]
+    has_row_squares = re.match(r"(rows_tile|row_span)<Kernel<\w+, \(Kind\)\d, 1,", kernel.name)
+    needed, vector = ["mul"], instructions.vector[kernel.instruction_set]
     if re.search(instructions.scalar_root, code):
         needed.append("div" if has_row_squares else "sqrt")
     return [name for name in needed if not re.search(vector.format(name), code)]
@@ -76,18 +73,19 @@ def _scalar_operations(kernel: Kernel, code: str, instructions: Instructions) ->
 def scalar_kernels(library: Path, binutils: str = "", machine: str = "x86_64") -> list[str]:
     """`binutils` is what precedes the names of those programs."""
     instructions = _MACHINES[machine]
-    kernels = _kernels_by_address(library, binutils, list(instructions.vector))
+    kernels = _kernels_by_address(library, binutils)
     code = _code_by_address(library, binutils)
-    seen = {(kernel.file, kernel.kind) for kernel in kernels.values()}
+    seen = {(kernel.instruction_set, kernel.kind) for kernel in kernels.values()}
     problems = [
-        f"{file}: found no function {kind}; is it inlined, or the library stripped?"
-        for file in instructions.vector
+        f"{name}: found no function {kind}; is it inlined, or the library stripped?"
+        for name in instructions.vector
         for kind in _KINDS
-        if (file, kind) not in seen
+        if (name, kind) not in seen
     ]
     for address, kernel in kernels.items():
         if operations := _scalar_operations(kernel, code[address], instructions):
-            problems.append(f"{kernel.file}: no vector {' or '.join(operations)} in {kernel.name}")
+            missing = " or ".join(operations)
+            problems.append(f"{kernel.instruction_set}: no vector {missing} in {kernel.name}")
     return problems
 
 

@@ -11,16 +11,19 @@ enum Array {
   kWeight,
   kGrad,
   kMoment,
-  kScale = kMoment + Rules::kMostMoments,  // of each 8-bit moment
-  kResidual = kScale + Rules::kMostMoments,
+  kScale = kMoment + kMostMoments,  // of each 8-bit moment
+  kResidual = kScale + kMostMoments,
   kAverage,
+  kCopy,  // the state that is kWeightLike
+  kScalar,
+  kSums = kScalar + kMostScalars,  // kMostSums of them, and then the number of elements
   kRowStep,
   kMask,
   kRowIndex,
   kRepeats,  // the step that a function was last given, and how often in a row before that
   kArrayCount,
   // Rows have no 8-bit moments, so these take the places of the scales.
-  kRowSquare = kScale,
+  kRowMoment = kScale,
   kLrScale,
 };
 
@@ -50,14 +53,36 @@ struct Job {
   };
   uint32_t first_element;  // of a slice in its tensor, modulo 2^32
   Source step_source;
+  FormatId format;  // of the arrays as this stage has them
+  StorageId grad_storage;
+  Stage::Kind stage;
   bool counts_steps;
-  bool is_idle;  // it has no gradient, so only its average moves
-  bool narrow_grad;
-  bool aligned;       // all element arrays start on 16 bytes
-  bool derives_mask;  // the mask starts at zero, and a nonzero gradient sets it
-  uint8_t grad_bytes;
+  // A step may be several launches, of stages and slices. All of them work from the old counter and
+  // scalars, and this last one writes the new.
+  bool ends_step;
+  bool has_direction;  // in place of a gradient
+  bool is_idle;        // it has no gradient, so only its average moves
+  bool aligned;        // all element arrays start on 16 bytes
+  bool derives_mask;   // the mask starts at zero, and a nonzero gradient sets it
   bool is_strided;
-  bool state_travels;  // it is offloaded, and long enough to be worth copying to the GPU and back
+  bool state_on_host;  // of a GPU's parameter
+  bool state_travels;  // it is on the host, and worth copying to the GPU and back
+
+  FO_INLINE bool has_narrow_grad() const { return bytes_of(grad_storage) == 2; }
+
+  // Of the weights, the gradient, a moment or the copy.
+  FO_INLINE StorageId storage_of(int array) const {
+    if (array == kGrad) return grad_storage;
+    if (array != kWeight && array != kCopy) return format.state;
+    const bool is_wide = array == kCopy && format.weight == StorageId::kMasterBFloat16;
+    return is_wide ? StorageId::kFloat32 : format.weight;
+  }
+
+  // 0 for an array that has no value for each element.
+  FO_INLINE int element_bytes(int array) const {
+    if (array < kScale || array == kCopy) return bytes_of(storage_of(array));
+    return array == kResidual ? sizeof(uint16_t) : array == kAverage ? sizeof(float) : 0;
+  }
 
   template <class T>
   FO_INLINE T* array(int which) const {

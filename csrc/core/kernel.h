@@ -1,33 +1,35 @@
-// A kernel is a rule with a number of states in one format. This turns the list of rules into the
-// list of kernels, and finds one from what the host knows at run time.
+// A kernel is one stage of a rule, with a number of moments, in one format. This finds the type of
+// a kernel from what the host knows at run time.
 #pragma once
 
 #include <algorithm>
 #include <string_view>
 #include <utility>
 
-#include "rules/list.h"
+#include "catalog.h"
 
 namespace fused_optim {
 
-// Moments are the states that have a value for each element, and that `apply` takes.
-template <class AnyRule>
-constexpr int count_moments(bool with_optional) {
-  int count = 0;
-  for (const State& state : AnyRule::kStates) {
-    count += state.kind != State::kRowSteps &&
-             (with_optional || !(state.only_with || state.per_row_with));
-  }
-  return count;
+template <class AnyRule, class Condition>
+constexpr int count_states(Condition condition) {
+  return int(std::ranges::count_if(AnyRule::kStates, condition));
 }
 
-// A bit for each of the first `count` states that is of this kind.
 template <class AnyRule>
-constexpr uint32_t states_of_kind(State::Kind kind, int count) {
-  uint32_t bits = 0;
-  for (int k = 0; k < count; ++k) bits |= (AnyRule::kStates[k].kind == kind) << k;
-  return bits;
-}
+constexpr int kAllMoments = count_states<AnyRule>([](const State& s) { return s.is_moment(); });
+template <class AnyRule>
+constexpr int kUsualMoments =
+    count_states<AnyRule>([](const State& s) { return s.is_moment() && !s.when.option; });
+template <class AnyRule>
+constexpr int kCopies = count_states<AnyRule>(
+    [](const State& s) { return s.kind == State::kWeightLike && !s.when.option; });
+template <class AnyRule>
+constexpr int kScalars =
+    count_states<AnyRule>([](const State& s) { return s.kind == State::kScalar; });
+template <class AnyRule>
+constexpr int kSumCount = int(AnyRule::kSums.size());
+template <class AnyRule>
+constexpr Stage::Kind kFirstStage = AnyRule::kStages[0].kind;
 
 // -1 for a null key.
 template <class AnyRule>
@@ -37,87 +39,86 @@ constexpr int index_of_option(const char* key) {
   return index;
 }
 
+// Says at compile time what a declaration has that the traversals cannot serve.
 template <class AnyRule>
-constexpr bool states_are_in_order() {
-  for (size_t k = 0; k != AnyRule::kStates.size(); ++k) {
-    const State& state = AnyRule::kStates[k];
-    const bool counts_rows = state.kind == State::kRowSteps;
-    if ((state.only_with || counts_rows) && k + 1 != AnyRule::kStates.size()) return false;
-    if (counts_rows && !AnyRule::kByRows) return false;
-  }
+constexpr bool check_declaration() {
+  constexpr auto& states = AnyRule::kStates;
+  constexpr auto& stages = AnyRule::kStages;
+  constexpr Extent kOfSums = AnyRule::kByRows ? kPerRow : kPerTensor;
+  static_assert(AnyRule::kOptions.size() <= kMostOptions && kAllMoments<AnyRule> <= kMostMoments &&
+                    kScalars<AnyRule> <= kMostScalars && kSumCount<AnyRule> <= kMostSums &&
+                    kCopies<AnyRule> <= (AnyRule::kByRows ? 0 : 1),
+                "too many options, states or sums; rule.h has the limits");
+  static_assert(kAllMoments < AnyRule > -kUsualMoments<AnyRule> <= 1,
+                "only the last moment may depend on an option");
+  static_assert(std::ranges::all_of(states,
+                                    [](const State& s) {
+                                      return (s.extent == kPerTensor) ==
+                                                 (s.kind == State::kScalar) &&
+                                             (s.extent != kPerRow || AnyRule::kByRows);
+                                    }),
+                "kScalar goes with kPerTensor, and only a rule that goes by rows has kPerRow");
+  static_assert(stages.size() <= 2 && stages.back().kind == Stage::kApply,
+                "the last stage applies, and one may come before it");
+  static_assert((kSumCount<AnyRule> > 0) == (kFirstStage<AnyRule> == Stage::kMeasure),
+                "sums go with a Measure stage");
+  static_assert(std::ranges::all_of(AnyRule::kSums, [](Sum s) { return s.extent == kOfSums; }),
+                "a rule that goes by rows sums each row, and any other the whole tensor");
   return true;
 }
 
-template <template <class> class RuleFor, int Moments, class Format>
+template <template <class> class RuleFor, Stage::Kind Does, int Moments, class Format>
 struct Kernel : Format {
   using Rule = RuleFor<typename Format::Real>;
+  static constexpr Stage::Kind kStage = Does;
   static constexpr int kMoments = Moments;
   static constexpr int kSlots = Moments > 0 ? Moments : 1;  // C++ has no empty arrays
-  static constexpr uint32_t kSquared = states_of_kind<Rule>(State::kSquared, Moments);
-  static constexpr bool kReadsWeights = Rule::kPass != Pass::kFirst;
-  static constexpr bool kHasRowSquares = Rule::kByRows && Moments < count_moments<Rule>(true);
-  using Codec = Int8Codec<Moments, kSquared, states_of_kind<Rule>(State::kNormalized, Moments)>;
+  static constexpr bool kReadsWeights = Does != Stage::kExternal;
+  static constexpr bool kHasCopy = kCopies<Rule> > 0;
+  static constexpr bool kHasRowMoment = Rule::kByRows && Moments < kAllMoments<Rule>;
+  struct Kinds {
+    static constexpr int count = Moments;
+    static constexpr uint32_t squared = moment_kinds(Rule::kStates, Moments).squared;
+    static constexpr uint32_t normalized = moment_kinds(Rule::kStates, Moments).normalized;
+  };
 
-  static_assert(states_are_in_order<Rule>(),
-                "only the last state may be optional, or count rows for a rule that has rows");
+  static_assert(check_declaration<Rule>());
   static_assert(!(Rule::kByRows && Format::kBlockwise), "a block would move hidden rows");
 };
 
-struct KernelId {
-  int rule;  // its place in the list
-  int moments;
-  FormatId format;
-  bool operator==(const KernelId& other) const {
-    return rule == other.rule && moments == other.moments && format == other.format;
-  }
-};
-
-template <template <class> class... Listed>
-struct RuleList {
-  static constexpr int kMostMoments = std::max({count_moments<Listed<float>>(true)...});
-  static constexpr int kMostOptions = int(std::max({Listed<float>::kOptions.size()...}));
-  static constexpr size_t kMostBytes = std::max({sizeof(Listed<double>)...});
-
-  template <class AnyRule>
-  static constexpr int place_of() {
-    int place = 0;
-    return ((std::is_same_v<AnyRule, Listed<float>> || (++place, false)) || ...) ? place : -1;
-  }
-
-  // An array of what `make` returns for a null pointer to each rule.
-  template <class Make>
-  static auto map(Make make) {
-    return std::array{make(static_cast<Listed<float>*>(nullptr))...};
-  }
-
-  // Calls `visitor` with the kernel of that id. Returns false if that kernel is not built.
-  template <class Visitor>
-  static bool visit_kernel(KernelId id, Visitor visitor) {
-    int place = 0;
-    return ((place++ == id.rule && visit_moments<Listed>(id, visitor)) || ...);
-  }
-
- private:
-  template <template <class> class RuleFor, class Visitor>
-  static bool visit_moments(KernelId id, Visitor& visitor) {
-    return visit_format<RuleFor, count_moments<RuleFor<float>>(false)>(id, visitor) ||
-           visit_format<RuleFor, count_moments<RuleFor<float>>(true)>(id, visitor);
-  }
-
-  template <template <class> class RuleFor, int Moments, class Visitor>
-  static bool visit_format(KernelId id, Visitor& visitor) {
-    bool built = false;
-    RuleFor<float>::Formats::visit(id.format, [&](auto format) {
+template <template <class> class RuleFor, Stage::Kind Does, class Formats, class Visitor>
+void visit_stage(KernelId id, Visitor& visitor) {
+  using Rule = RuleFor<float>;
+  constexpr bool kHasMoments = Does == kFirstStage<Rule> || kFirstStage<Rule> != Stage::kExternal;
+  const auto with_moments = [&]<int Moments>() {
+    Formats::visit(id.format, [&]<class Format>(Format) {
       // Without moments, formats that differ only in their states would be the same kernel.
-      if constexpr (Moments > 0 || decltype(format)::kHasExactStates) {
-        built = id.moments == Moments;
-        if (built) visitor(Kernel<RuleFor, Moments, decltype(format)>{});
+      if constexpr (Moments > 0 || Format::kHasExactStates) {
+        if (id.moments == Moments) visitor(Kernel<RuleFor, Does, Moments, Format>{});
       }
     });
-    return built;
-  }
-};
+  };
+  if (id.stage != Does) return;
+  with_moments.template operator()<kHasMoments * kUsualMoments<Rule>>();
+  with_moments.template operator()<kHasMoments * kAllMoments<Rule>>();
+}
 
-using Rules = RuleList<FUSED_OPTIM_RULES>;
+// Calls `visitor` with the kernel of that id, if its format is among `Formats`. Each stage sees a
+// format in its own way, unless `AsItIs`. The row traversal measures its rows itself.
+template <template <class> class RuleFor, class Formats, bool AsItIs = false, class Visitor>
+void visit_kernel(KernelId id, Visitor visitor) {
+  using Rule = RuleFor<float>;
+  if constexpr (kFirstStage<Rule> == Stage::kExternal) {
+    using First = std::conditional_t<AsItIs, Formats, Adapted<Formats, ToDirection>>;
+    using Second = std::conditional_t<AsItIs, Formats, Adapted<Formats, FromDirection>>;
+    visit_stage<RuleFor, Stage::kExternal, First>(id, visitor);
+    visit_stage<RuleFor, Stage::kApply, Second>(id, visitor);
+  } else {
+    if constexpr (kFirstStage<Rule> == Stage::kMeasure && !Rule::kByRows) {
+      visit_stage<RuleFor, Stage::kMeasure, Adapted<Formats, OnlyRead>>(id, visitor);
+    }
+    visit_stage<RuleFor, Stage::kApply, Formats>(id, visitor);
+  }
+}
 
 }  // namespace fused_optim

@@ -3,6 +3,7 @@
 
 #include "formats/noise.h"
 #include "job.h"
+#include "kernel.h"
 
 namespace fused_optim {
 
@@ -43,39 +44,72 @@ constexpr int kClipGuardIndex = index_of_option<AnyRule>(AnyRule::kClipGuard);
 template <class AnyRule>
 constexpr size_t kOptionCount = AnyRule::kOptions.size();
 
-template <class AnyRule, class Real>
-struct Plan {
-  AnyRule rule;
-  Real grad_factor;  // unscaling, clipping and maximize in one
-  Real unscale;
+// What a plan has whatever its rule.
+struct PlanHead {
+  double unscale;
   NoiseKey noise;
   float average_rate;  // 1 - the decay
-  bool skipped;  // the weights and moments stay as they are
+  bool skipped;        // the weights and moments stay as they are
   bool writes_grad;
   bool averages;
+};
 
-  // Also advances the job's step counter.
+// Room for the plan of any rule.
+struct alignas(16) AnyPlan {
+  unsigned char bytes[192];
+
+  template <class Plan>
+  FO_INLINE const Plan& as() const {
+    static_assert(sizeof(Plan) <= sizeof(bytes));
+    return *reinterpret_cast<const Plan*>(bytes);
+  }
+};
+
+template <class AnyRule, class RealType>
+struct Plan : PlanHead {
+  using Real = RealType;
+  Real grad_factor;  // unscaling, clipping and maximize in one
+  AnyRule rule;
+
+  // If the job ends its step, this also advances its counter and its scalars.
   static FO_INLINE Plan make(const Job& job, const Settings& settings, const Controls& controls) {
     const bool skipped = is_skipped(settings, controls);
     float* counter = reinterpret_cast<float*>(job.step);
     const double step =
         job.counts_steps ? next_step(*counter) : Number{job.step, job.step_source}.read();
-    if (job.counts_steps && !skipped) *counter = float(step);
+
+    double scalars[kMostScalars] = {}, sums[kMostSums + 1] = {};
+    sums[kMostSums] = 1;
+    for (int k = 0; k < kScalars<AnyRule>; ++k) scalars[k] = *job.array<double>(kScalar + k);
+    if (kSumCount<AnyRule> > 0 && job.stage == Stage::kApply && job.arrays[kSums]) {
+      for (int k = 0; k <= kMostSums; ++k) sums[k] = job.array<double>(kSums)[k];
+    }
+    const AnyRule rule = make_rule({settings[kLr], step, scalars, sums, sums[kMostSums]}, settings,
+                                   std::make_index_sequence<kOptionCount<AnyRule>>());
+    if (job.ends_step && !skipped) {
+      if (job.counts_steps) *counter = float(step);
+      for (int k = 0; k < kScalars<AnyRule>; ++k) *job.array<double>(kScalar + k) = scalars[k];
+    }
 
     const double unscale = 1 / controls.grad_scale.read();
     constexpr int kGuard = kClipGuardIndex<AnyRule>;
-    const double guard = kGuard < 0 ? 1e-6 : settings[kFirstOwnOption + kGuard];
+    const double guard = kGuard < 0 ? AnyRule::kClipEps : settings[kFirstOwnOption + kGuard];
     const double clip = clip_factor(settings[kMaxGradNorm], controls.grad_norm.read() + guard);
-    const bool has_gradient = AnyRule::kPass != Pass::kSecond;
-    return {make_rule({settings[kLr], step}, settings,
-                      std::make_index_sequence<kOptionCount<AnyRule>>()),
-            Real(has_gradient ? unscale * clip * (settings[kMaximize] != 0 ? -1 : 1) : 1),
-            Real(unscale),
-            noise_key(fresh_noise_stream(job, step), step, job.first_element),
-            float(1 - average_decay(settings, step)),
-            skipped || job.is_idle,
-            has_gradient && controls.unscales,
-            job.arrays[kAverage] && !skipped};
+    const PlanHead head{unscale,
+                        noise_key(fresh_noise_stream(job, step), step, job.first_element),
+                        float(1 - average_decay(settings, step)),
+                        skipped || job.is_idle,
+                        controls.unscales && !job.has_direction && job.stage != Stage::kMeasure,
+                        job.arrays[kAverage] && !skipped};
+    const double sign = settings[kMaximize] != 0 ? -1 : 1;
+    return {head, Real(job.has_direction ? 1 : unscale * clip * sign), rule};
+  }
+
+  // For a loop that runs only unless the rule uses them.
+  FO_INLINE Plan without_rare_options() const {
+    Plan usual = *this;
+    usual.rule.turn_off_rare_options();
+    return usual;
   }
 
  private:

@@ -30,6 +30,13 @@
 #define FO_UNROLL _Pragma("GCC unroll 8")
 #endif
 
+// For a loop whose length only a GPU's kernels know when they are compiled.
+#ifdef __CUDA_ARCH__
+#define FO_UNROLL_ON_GPU _Pragma("unroll")
+#else
+#define FO_UNROLL_ON_GPU
+#endif
+
 namespace fused_optim {
 
 // The counter of a loop over elements. On the CPU it is as wide as a pointer: hardened builds let
@@ -46,6 +53,18 @@ FO_INLINE To bit_cast(From from) {
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+// Weights that are mapped from a file may lie anywhere on the CPU.
+template <class T>
+FO_INLINE T load_unaligned(const void* address) {
+#ifdef __CUDA_ARCH__
+  return *static_cast<const T*>(address);
+#else
+  T value;
+  memcpy(&value, address, sizeof(T));
+  return value;
+#endif
 }
 
 FO_INLINE uint32_t bits_of(float value) { return bit_cast<uint32_t>(value); }

@@ -34,8 +34,8 @@ struct RowSelection {
 // Calls `visitor` with an unsigned integer as wide as the job's gradient elements.
 template <class Visitor>
 FO_INLINE void visit_grad_bits(const Job& job, Visitor visitor) {
-  if (job.grad_bytes == 2) return visitor(uint16_t{});
-  if (job.grad_bytes == 4) return visitor(uint32_t{});
+  if (bytes_of(job.grad_storage) == 2) return visitor(uint16_t{});
+  if (bytes_of(job.grad_storage) == 4) return visitor(uint32_t{});
   return visitor(uint64_t{});
 }
 

@@ -1,7 +1,7 @@
 // A group's hyperparameters, as a backend gets them.
 #pragma once
 
-#include "kernel.h"
+#include "catalog.h"
 
 namespace fused_optim {
 
@@ -45,10 +45,16 @@ enum SharedOption {
   kFirstOwnOption
 };
 static_assert(kSharedOptions.size() == kFirstOwnOption);
+
+// The states that every rule has. A residual exists only beside a bfloat16 weight.
+inline constexpr std::array kSharedStates{
+    State{"residual", kPerElement, State::kLowBits, 0, {"master_weights"}},
+    State{"ema", kPerElement, State::kAveraged, kTheWeight, {"ema_decay"}}};
+
 enum class Rounding { kStochastic, kNearest };
 enum class StateDtype { kAsTheyCome, kFloat32, kBFloat16, kInt8 };
 
-constexpr int kMostSettings = kFirstOwnOption + Rules::kMostOptions;
+constexpr int kMostSettings = kFirstOwnOption + kMostOptions;
 
 struct Settings {
   uint64_t words[kMostSettings];

@@ -19,13 +19,14 @@ template <class K>
 struct Stored {
   Word<typename K::Weight::Bits> weight;
   uint32_t residual;
+  Word<typename K::Copy::Bits> copy;
   Word<typename MomentStorage<K>::Bits> moments[K::kSlots];
 };
 
 // One element as a rule sees it.
 template <class K>
 struct Element {
-  typename K::Real weight;
+  typename K::Real weight, copy;
   typename K::Real moments[K::kSlots];
 };
 
@@ -38,27 +39,48 @@ FO_INLINE typename K::Real load_weight(Word<typename K::Weight::Bits> weight, ui
   }
 }
 
-template <class K, size_t... Index>
-FO_INLINE void apply_rule(const typename K::Rule& rule, typename K::Real grad, Element<K>& element,
-                          std::index_sequence<Index...>) {
-  rule.apply(grad, element.weight, element.moments[Index]...);
-}
-
-// Without `MaySkip`, the rule is not asked whether to leave the element as it is.
-template <bool MaySkip, class K>
-FO_INLINE Element<K> load_and_apply(const Stored<K>& stored, typename K::Real raw_grad,
-                                    const PlanFor<K>& plan) {
-  Element<K> before{load_weight<K>(stored.weight, stored.residual), {}};
+template <class K>
+FO_INLINE Element<K> load_element(const Stored<K>& stored) {
+  Element<K> element{
+      load_weight<K>(stored.weight, stored.residual), K::Copy::load(stored.copy), {}};
   FO_UNROLL
   for (int k = 0; k < K::kMoments; ++k) {
-    before.moments[k] = MomentStorage<K>::load(stored.moments[k]);
+    element.moments[k] = MomentStorage<K>::load(stored.moments[k]);
   }
+  return element;
+}
+
+template <class K, class... Values>
+FO_INLINE void call_stage(const typename K::Rule& rule, [[maybe_unused]] double* terms,
+                          typename K::Real grad, Values&... values) {
+  if constexpr (K::kStage == Stage::kMeasure) rule.measure(terms, grad, values...);
+  if constexpr (K::kStage == Stage::kExternal) rule.direct(grad, values...);
+  if constexpr (K::kStage == Stage::kApply) rule.apply(grad, values...);
+}
+
+// Only a Measure stage has `terms`.
+template <class K, size_t... Index>
+FO_INLINE void run_stage(const typename K::Rule& rule, double* terms, typename K::Real grad,
+                         Element<K>& element, std::index_sequence<Index...>) {
+  if constexpr (K::kHasCopy) {
+    call_stage<K>(rule, terms, grad, element.weight, element.copy, element.moments[Index]...);
+  } else {
+    call_stage<K>(rule, terms, grad, element.weight, element.moments[Index]...);
+  }
+}
+
+template <class K>
+FO_INLINE Element<K> load_and_apply(const Stored<K>& stored, typename K::Real raw_grad,
+                                    const PlanFor<K>& plan) {
+  const Element<K> before = load_element(stored);
   Element<K> after = before;
   const typename K::Real grad = raw_grad * plan.grad_factor;
-  apply_rule(plan.rule, grad, after, std::make_index_sequence<K::kMoments>());
+  run_stage(plan.rule, nullptr, grad, after, std::make_index_sequence<K::kMoments>());
 
-  const bool skipped = MaySkip && plan.rule.skips(grad);
+  // Rounding a block anew would move the elements that are to stay, so that is refused.
+  const bool skipped = !K::kBlockwise && plan.rule.skips(grad);
   after.weight = skipped ? before.weight : after.weight;
+  after.copy = skipped ? before.copy : after.copy;
   FO_UNROLL
   for (int k = 0; k < K::kMoments; ++k) {
     after.moments[k] = skipped ? before.moments[k] : after.moments[k];
@@ -66,21 +88,19 @@ FO_INLINE Element<K> load_and_apply(const Stored<K>& stored, typename K::Real ra
   return after;
 }
 
-// Draw 0 of an element's noise rounds its weight, and the next ones its moments.
-FO_INLINE uint32_t moment_noise(NoiseKey key, uint32_t index, int moment) {
-  return noise16(key, index, moment + 1);
-}
-
 // `index` is the element's in its tensor, modulo 2^32.
 template <class K>
 FO_INLINE Stored<K> round_to_store(const Element<K>& element, NoiseKey key, uint32_t index) {
-  Stored<K> stored{K::Weight::store(element.weight, noise16(key, index, 0)), 0, {}};
+  const uint32_t base = noise_base(key, index);
+  Stored<K> stored{K::Weight::store(element.weight, noise16(key, base, kWeightDraw)), 0, {}, {}};
   if constexpr (K::kHasResidual) stored.residual = K::Weight::residual(element.weight);
+  if constexpr (K::kHasCopy)
+    stored.copy = K::Copy::store(element.copy, noise16(key, base, kCopyDraw));
   FO_UNROLL
   for (int k = 0; k < K::kMoments; ++k) {
     const auto value = element.moments[k];
-    const auto kept = K::kSquared >> k & 1 ? keep_in_range<MomentStorage<K>>(value) : value;
-    stored.moments[k] = MomentStorage<K>::store(kept, moment_noise(key, index, k));
+    const auto kept = K::Kinds::squared >> k & 1 ? keep_in_range<MomentStorage<K>>(value) : value;
+    stored.moments[k] = MomentStorage<K>::store(kept, noise16(key, base, kFirstMomentDraw + k));
   }
   return stored;
 }
@@ -90,9 +110,9 @@ template <class K, class Cells>
 struct Span {
   typename Cells::template ForWeight<typename K::Weight::Bits>* weights;
   typename Cells::template For<uint16_t>* residuals;
+  typename Cells::template For<typename K::Copy::Bits>* copies;
   const typename K::Real* grads;
   typename Cells::template For<typename K::State::Bits>* moments[K::kSlots];
-  float* scales;  // one for each 8-bit moment
   // Element i is element `first + i * stride` of its tensor, modulo 2^32.
   uint32_t first;
   uint32_t stride;
@@ -110,64 +130,43 @@ struct Span {
       return (plan);
     }
   }
-  FO_INLINE uint32_t residual(LoopIndex i) const { return K::kHasResidual ? residuals[i] : 0; }
+
+  // `values` are the moments, or their decoded values if they have 8 bits.
+  template <class Values>
+  FO_INLINE Stored<K> at(LoopIndex i, Values& values) const {
+    Stored<K> stored{};
+    if constexpr (K::kReadsWeights) stored.weight = weights[i];
+    if constexpr (K::kHasResidual) stored.residual = residuals[i];
+    if constexpr (K::kHasCopy) stored.copy = copies[i];
+    FO_UNROLL
+    for (int k = 0; k < K::kMoments; ++k) stored.moments[k] = values[k][i];
+    return stored;
+  }
 };
 
-template <bool MaySkip, class K, class Cells, class Moments>
+template <class K, class Cells, class Moments>
 FO_INLINE void update_elements(const Span<K, Cells>& span, Moments& moments, LoopIndex count,
                                const PlanFor<K>& plan) {
   FO_INDEPENDENT
   for (LoopIndex i = 0; i < count; ++i) {
-    Stored<K> before{{}, span.residual(i), {}};
-    if constexpr (K::kReadsWeights) before.weight = span.weights[i];
-    FO_UNROLL
-    for (int k = 0; k < K::kMoments; ++k) before.moments[k] = moments[k][i];
-
     const Stored<K> after =
-        round_to_store(load_and_apply<MaySkip>(before, span.grads[i], span.plan_at(i, plan)),
+        round_to_store(load_and_apply(span.at(i, moments), span.grads[i], span.plan_at(i, plan)),
                        plan.noise, span.index(i));
     span.weights[i] = after.weight;
     if constexpr (K::kHasResidual) span.residuals[i] = after.residual;
+    if constexpr (K::kHasCopy) span.copies[i] = after.copy;
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) moments[k][i] = after.moments[k];
   }
 }
 
-struct SpanNoise {
-  NoiseKey key;
-  uint32_t first, stride;
-  FO_INLINE uint32_t operator()(int moment, LoopIndex i) const {
-    return moment_noise(key, first + uint32_t(i) * stride, moment);
-  }
-};
-
-// With 8-bit moments, the spans of all `Lanes` make up one block, and `count` is at most
-// `Capacity`.
-template <int Capacity, class Lanes, bool MaySkip, class K, class Cells>
-FO_INLINE void update(const Span<K, Cells>& span, LoopIndex count, const PlanFor<K>& plan) {
-  if constexpr (K::kBlockwise) {
-    float values[K::kMoments][Capacity];
-    K::Codec::load(span.moments, span.scales, count, values);
-    update_elements<false>(span, values, count, plan);
-    const SpanNoise noise{plan.noise, span.first, span.stride};
-    K::Codec::template store<Lanes>(values, count, noise, span.moments, span.scales);
-  } else {
-    update_elements<MaySkip>(span, span.moments, count, plan);
-  }
-}
-
-// Moves the weights' float32 average towards the weights that a span now stores.
-template <class K, class Cells>
-FO_INLINE void update_average(const Span<K, Cells>& span, LoopIndex count, float rate,
-                              float* averages) {
-  FO_INDEPENDENT
-  for (LoopIndex i = 0; i < count; ++i) {
-    const float weight = float(load_weight<K>(span.weights[i], span.residual(i)));
-    // decay * average + rate * weight would drift, as the two factors do not add up to 1 exactly.
-    // The comparisons serve an infinite weight and a decay of 0.
-    const float moved = averages[i] + rate * (weight - averages[i]);
-    averages[i] = (weight == averages[i]) | (rate == 1) ? weight : moved;
-  }
+// Element i's term of each sum.
+template <class K, class Cells, class Moments>
+FO_INLINE void measure_element(const Span<K, Cells>& span, Moments& moments, LoopIndex i,
+                               const PlanFor<K>& plan, double* terms) {
+  Element<K> element = load_element(span.at(i, moments));
+  run_stage(plan.rule, terms, span.grads[i] * plan.grad_factor, element,
+            std::make_index_sequence<K::kMoments>());
 }
 
 }  // namespace fused_optim

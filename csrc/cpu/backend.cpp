@@ -1,104 +1,116 @@
 // Chooses the instruction set, and runs its kernels on the tiles of all tensors.
 #include "backend.h"
 
+#include <algorithm>
 #include <cstdlib>
-#include <numeric>
 
-#include "core/row_states.h"
 #include "kernels.h"
 #include "tile_queue.h"
 
 namespace fused_optim::cpu {
 namespace {
 
-struct InstructionSet {
-  const char* name;
-  const Kernels* kernels;
-  bool runs_here;
+constexpr const char* kSetNames[] = {nullptr, "baseline", "avx2", "avx512"};
+
+bool runs_here([[maybe_unused]] InstructionSet set) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx2) return __builtin_cpu_supports("avx2");
+  if (set == InstructionSet::kAvx512) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  }
+#endif
+  return set == InstructionSet::kBaseline;
+}
+
+InstructionSet choose_set() {
+  const char* forced = std::getenv("FUSED_OPTIM_CPU");
+  for (const auto set :
+       {InstructionSet::kAvx512, InstructionSet::kAvx2, InstructionSet::kBaseline}) {
+    if (runs_here(set) && (!forced || !*forced || !strcmp(forced, kSetNames[int(set)]))) return set;
+  }
+  return InstructionSet::kNone;
+}
+
+struct Work {
+  const std::vector<Job>& jobs;
+  Kernels kernels;
+  MomentKinds kinds;
+  std::vector<AnyPlan> plans{};
+  TileQueue queue{};
+
+  void run_dense(size_t i, int64_t tile, double* sums) const {
+    const Job& job = jobs[i];
+    const int64_t first = tile * kTileElements;
+    if (kernels.is_widened) return widened_tile(job, plans[i], kernels.span, kinds, tile, sums);
+    kernels.span(job, plans[i], first, smaller(first + kTileElements, job.size), sums);
+  }
 };
 
-InstructionSet choose_instruction_set() {
-  const InstructionSet best_first[] = {
-#ifdef __x86_64__
-      {"avx512", &kAvx512,
-       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")},
-      {"avx2", &kAvx2, __builtin_cpu_supports("avx2") != 0},
-#endif
-      {"baseline", &kBaseline, true},
+void step_rows(const Work& work, Threads threads) {
+  const auto has_row_work = [](const Job& job) {
+    return job.derives_mask || job.arrays[kRowStep] || job.arrays[kRowMoment];
   };
-  const char* forced = std::getenv("FUSED_OPTIM_CPU");
-  for (const InstructionSet& set : best_first) {
-    if (set.runs_here && (!forced || !*forced || !strcmp(forced, set.name))) return set;
+  if (std::ranges::any_of(work.jobs, has_row_work)) {
+    work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) {
+      work.kernels.prepare_rows(work.jobs[i], work.plans[i], tile);
+    });
   }
-  return {};
+  work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) {
+    if (!work.kernels.is_widened) return work.kernels.rows(work.jobs[i], work.plans[i], tile);
+    widened_rows(work.jobs[i], work.plans[i], work.kernels.row_span, work.kinds, tile);
+  });
 }
 
-const InstructionSet& chosen() {
-  static const InstructionSet set = choose_instruction_set();
-  return set;
-}
-
-// Derives the mask from the gradient and advances the rows' own states, as far as the job has them.
-// The first slice of a row does so for the whole row.
-template <class K>
-void prepare_rows(const Job& job, const PlanFor<K>& plan, int64_t index) {
-  const RowTile tile = RowTile::at(job, uint32_t(index));
-  if (tile.first_column != 0) return;
-  const RowSelection selection = RowSelection::of(job);
-  for (int64_t i = tile.first_candidate; i < tile.first_candidate + tile.rows; ++i) {
-    if (job.derives_mask) {
-      visit_grad_bits(job, [&](auto any) {
-        const auto* grads = job.array<decltype(any)>(kGrad) + job.grad_strides.at(i, 0);
-        const int64_t stride = job.grad_strides.column;
-        for (int64_t column = 0; column < job.width; ++column) any |= grads[column * stride];
-        job.array<uint8_t>(kMask)[i] = is_nonzero(any);
-      });
+// Sums for each tile, added in order, do not depend on which thread took which.
+void measure(const Work& work, Threads threads) {
+  std::vector<std::array<double, kMostSums>> sums(work.queue.size());
+  work.queue.run(threads, [&](size_t i, int64_t tile, int64_t number) {
+    std::array<double, kMostSums> own{};  // threads would fight over the lines of `sums`
+    work.run_dense(i, tile, own.data());
+    sums[number] = own;
+  });
+  for (size_t i = 0; i < work.jobs.size(); ++i) {
+    double* totals = work.jobs[i].array<double>(kSums);
+    for (int64_t number = work.queue.start_of(i); number < work.queue.start_of(i + 1); ++number) {
+      for (int k = 0; k < kMostSums; ++k) totals[k] += sums[number][k];
     }
-    if (!(K::kHasRowSquares || job.arrays[kRowStep]) || !selection.is_visible(i)) continue;
-    const int64_t row = selection.row(i);
-    advance_row<K>(job, plan, row,
-                   K::kHasRowSquares ? sum_row_squares<K>(job, plan, i, row, 0, 1) : 0);
+    totals[kMostSums] = double(work.jobs[i].size);
   }
 }
 
-// `prepare` is null for a rule that steps every element.
-template <class Plan>
-void step_with(Batch& batch, const Controls& controls, Threads threads,
-               void (*prepare)(const Job&, const Plan&, int64_t)) {
-  std::vector<Job>& jobs = batch.jobs;
-  std::vector<Plan> plans;
-  plans.reserve(jobs.size());
-  TileQueue queue;
-  bool has_row_work = false;
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    Job& job = jobs[i];
-    plans.push_back(Plan::make(job, *batch.settings[i], controls));
-    const int64_t tiles = prepare ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
-    const bool has_work = !plans[i].skipped || plans[i].averages;
-    queue.add(has_work ? tiles : 0, prepare ? job.candidates * job.width : job.size);
-    has_row_work |= job.derives_mask || job.arrays[kRowStep] || job.arrays[kRowSquare];
-  }
-  if (prepare && has_row_work) {
-    queue.run(threads, [&](size_t i, int64_t tile, int64_t) { prepare(jobs[i], plans[i], tile); });
-  }
-  const TileKernel kernel = chosen().kernels->find(batch.kernel);
-  queue.run(threads, [&](size_t i, int64_t tile, int64_t) { kernel(jobs[i], &plans[i], tile); });
+void step_dense(const Work& work, Threads threads) {
+  work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) {
+    const PlanHead& plan = work.plans[i].as<PlanHead>();
+    if (!plan.skipped) work.run_dense(i, tile, nullptr);
+    // The tile's weights are still in the cache.
+    if (plan.averages) average_tile(work.jobs[i], plan.average_rate, tile);
+  });
 }
 
 }  // namespace
 
-const char* instruction_set() { return chosen().name; }
+InstructionSet chosen_set() {
+  static const InstructionSet set = choose_set();
+  return set;
+}
+
+const char* instruction_set() { return kSetNames[int(chosen_set())]; }
 
 void step(Batch& batch, const Controls& controls, Threads threads) {
-  Rules::visit_kernel(batch.kernel, [&](auto kernel) {
-    using K = decltype(kernel);
-    if constexpr (K::Rule::kByRows) {
-      step_with<PlanFor<K>>(batch, controls, threads, prepare_rows<K>);
-    } else {
-      step_with<PlanFor<K>>(batch, controls, threads, nullptr);
-    }
-  });
+  const KernelId id = batch.kernel;
+  const bool by_rows = listed_rules[id.rule]->by_rows;
+  Work work{batch.jobs, kernel_finders[id.rule](id), id.kinds()};
+  work.plans.resize(batch.jobs.size());
+  for (size_t i = 0; i < batch.jobs.size(); ++i) {
+    Job& job = batch.jobs[i];
+    work.kernels.make_plan(job, *batch.settings[i], controls, work.plans[i]);
+    const PlanHead& plan = work.plans[i].as<PlanHead>();
+    const int64_t tiles = by_rows ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
+    work.queue.add(!plan.skipped || plan.averages ? tiles : 0,
+                   by_rows ? job.candidates * job.width : job.size);
+  }
+  (by_rows ? step_rows : id.stage == Stage::kMeasure ? measure : step_dense)(work, threads);
 }
 
 void sum_duplicates(const Duplicates& duplicates, Threads threads) {
@@ -109,17 +121,6 @@ void sum_duplicates(const Duplicates& duplicates, Threads threads) {
       duplicates.run_pass(pass, chunk, 0, duplicates.width);
     });
   }
-}
-
-double sum_of_squares(const std::vector<MaskedNormInput>& inputs, Threads threads) {
-  TileQueue queue;
-  for (const NormInput& input : inputs) queue.add(ceil_div(input.size, kTileElements), input.size);
-  // A sum per tile, added in order, does not depend on which thread took which.
-  std::vector<double> sums(queue.size());
-  queue.run(threads, [&](size_t i, int64_t tile, int64_t number) {
-    sums[number] = chosen().kernels->sum_of_squares(inputs[i], tile);
-  });
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 }  // namespace fused_optim::cpu

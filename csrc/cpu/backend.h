@@ -11,8 +11,11 @@ namespace fused_optim::cpu {
 // Calls `work` on up to `wanted` threads at once, and returns when all have ended.
 using Threads = void (*)(int64_t wanted, const std::function<void()>& work);
 
+enum class InstructionSet { kNone, kBaseline, kAvx2, kAvx512 };
+
 // The instruction set in use: the best that the processor has, or the one that the environment
-// variable FUSED_OPTIM_CPU names. Null if that one is unknown or cannot run here.
+// variable FUSED_OPTIM_CPU names. None, and a null name, if that one is unknown or cannot run here.
+InstructionSet chosen_set();
 const char* instruction_set();
 
 void step(Batch& batch, const Controls& controls, Threads threads);
@@ -28,12 +31,12 @@ void move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bo
 struct BlockArrays {
   int64_t size;
   int64_t block_size;  // at most kBlockSize
-  float* values[Rules::kMostMoments];
-  uint8_t* codes[Rules::kMostMoments];
-  float* scales[Rules::kMostMoments];
+  float* values[kMostMoments];
+  uint8_t* codes[kMostMoments];
+  float* scales[kMostMoments];
 };
 
-// Packs the values, rounding to nearest, or unpacks the codes. The kernel has 8-bit moments.
-void convert_blocks(KernelId kernel, const BlockArrays& arrays, bool packs);
+// Packs the values, rounding to nearest, or unpacks the codes.
+void convert_blocks(MomentKinds kinds, const BlockArrays& arrays, bool packs);
 
 }  // namespace fused_optim::cpu

@@ -1,22 +1,43 @@
-// The entry points that are compiled once for each instruction set.
+// What a rule's slot gives the CPU's backend.
 #pragma once
 
+#include "core/plan.h"
+#include "instruction_sets.h"
 #include "tiles.h"
 
 namespace fused_optim::cpu {
 
-// Steps one tile. `plan` is the PlanFor its kernel.
-using TileKernel = void (*)(const Job& job, const void* plan, int64_t tile);
+// A dense stage, on the elements from `first` up to `end`. A Measure stage adds to `sums`.
+using SpanKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t first, int64_t end,
+                            double* sums);
+using TileKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t tile);
+// Steps at most kBlockSize elements from `first` on, which are those of `row` from `column` on.
+using RowKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t first, int64_t count,
+                           int64_t row, int64_t column);
+
+// A Measure stage adds up runs of this length in their order, and so has the same bits whether or
+// not its arrays are widened.
+constexpr int64_t kWidenedElements = 512;
 
 struct Kernels {
-  TileKernel (*find)(KernelId id);
-  double (*sum_of_squares)(const MaskedNormInput& input, int64_t tile);
+  void (*make_plan)(const Job&, const Settings&, const Controls&, AnyPlan&);
+  // Whether `span` or `row_span` wants float32 arrays in place of the job's own.
+  bool is_widened;
+  SpanKernel span;
+  // For a rule that goes by rows.
+  TileKernel prepare_rows, rows;
+  RowKernel row_span;
 };
 
-extern const Kernels kBaseline;
-#ifdef __x86_64__
-extern const Kernels kAvx2;
-extern const Kernels kAvx512;
-#endif
+inline Kernels (*kernel_finders[kRuleSlots])(KernelId);
+
+// These run a kernel that `is_widened` on one tile.
+void widened_tile(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
+                  int64_t tile, double* sums);
+void widened_rows(const Job& job, const AnyPlan& plan, RowKernel kernel, MomentKinds kinds,
+                  int64_t tile);
+
+// Moves a tile's averages towards the weights that it now stores.
+void average_tile(const Job& job, float rate, int64_t tile);
 
 }  // namespace fused_optim::cpu

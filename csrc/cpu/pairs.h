@@ -7,7 +7,7 @@
 namespace fused_optim::cpu {
 
 template <class K>
-constexpr bool kIsAll16Bit = sizeof(typename K::Weight::Bits) == 2 &&
+constexpr bool kIsAll16Bit = sizeof(typename K::Weight::Bits) == 2 && !K::kHasCopy &&
                              (K::kMoments == 0 || sizeof(typename K::State::Bits) == 2);
 
 struct Pairs {
@@ -38,11 +38,11 @@ FO_INLINE void update_pairs(const Job& job, const PlanFor<K>& plan, int64_t firs
     FO_INDEPENDENT
     for (LoopIndex i = 0; i < kWords; ++i) {
       Stored<K> stored{
-          pairs.get(kWeight, i, half), K::kHasResidual ? pairs.get(kResidual, i, half) : 0, {}};
+          pairs.get(kWeight, i, half), K::kHasResidual ? pairs.get(kResidual, i, half) : 0, {}, {}};
       FO_UNROLL
       for (int k = 0; k < K::kMoments; ++k) stored.moments[k] = pairs.get(kMoment + k, i, half);
       const float grad = K::NarrowGrad::load(pairs.get(kGrad, i, half));
-      const Element<K> element = load_and_apply<false>(stored, grad, plan);
+      const Element<K> element = load_and_apply(stored, grad, plan);
       weights[half][i] = element.weight;
       FO_UNROLL
       for (int k = 0; k < K::kMoments; ++k) moments[k][half][i] = element.moments[k];
@@ -53,7 +53,7 @@ FO_INLINE void update_pairs(const Job& job, const PlanFor<K>& plan, int64_t firs
   // too long for a processor to overlap with the next.
   FO_INDEPENDENT
   for (LoopIndex i = 0; i < kWords; ++i) {
-    Element<K> even{weights[0][i], {}}, odd{weights[1][i], {}};
+    Element<K> even{weights[0][i], 0, {}}, odd{weights[1][i], 0, {}};
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) {
       even.moments[k] = moments[k][0][i];

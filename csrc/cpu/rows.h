@@ -1,35 +1,34 @@
-// The row traversal. Like traversals.h, it is compiled for each instruction set.
+// The row traversal, for the formats that a rule steps where they lie.
 #pragma once
 
-#include "core/row_selection.h"
+#include "core/row_stages.h"
 #include "span.h"
-#include "tiles.h"
+#include "visible_rows.h"
 
 namespace fused_optim::cpu {
-namespace {
 
-// A bit for each of eight bytes, set where that is not zero.
-FO_INLINE uint64_t nonzero_bytes(const uint8_t* bytes) {
-  constexpr uint64_t kLow7 = 0x7f7f7f7f7f7f7f7full;
-  const uint64_t word = *reinterpret_cast<const Unaligned<uint64_t>*>(bytes);
-  return ((((word & kLow7) + kLow7) | word) & ~kLow7) * 0x0002040810204081ull >> 56;
-}
-
-FO_INLINE int list_visible_rows(const RowSelection& selection, const RowTile& tile,
-                                uint16_t* visible) {
-  int count = 0, row = 0;
-  for (; selection.mask && !selection.row_indices && row + 64 <= tile.rows; row += 64) {
-    uint64_t bits = 0;
-    FO_UNROLL
-    for (int i = 0; i < 64; i += 8)
-      bits |= nonzero_bytes(selection.mask + tile.first_candidate + row + i) << i;
-    for (; bits; bits &= bits - 1) visible[count++] = uint16_t(row + __builtin_ctzll(bits));
+// Derives the mask from the gradient and advances the rows' own states, as far as the job has them.
+// The first slice of a row does so for the whole row.
+template <class Plan>
+void prepare_rows(const Job& job, const AnyPlan& any_plan, int64_t index) {
+  const Plan& plan = any_plan.as<Plan>();
+  const bool measures = job.arrays[kRowMoment];
+  const RowTile tile = RowTile::at(job, uint32_t(index));
+  if (tile.first_column != 0) return;
+  const RowSelection selection = RowSelection::of(job);
+  for (int64_t i = tile.first_candidate; i < tile.first_candidate + tile.rows; ++i) {
+    if (job.derives_mask) {
+      visit_grad_bits(job, [&](auto any) {
+        const auto* grads = job.array<decltype(any)>(kGrad) + job.grad_strides.at(i, 0);
+        const int64_t stride = job.grad_strides.column;
+        for (int64_t column = 0; column < job.width; ++column) any |= grads[column * stride];
+        job.array<uint8_t>(kMask)[i] = is_nonzero(any);
+      });
+    }
+    if (!(measures || job.arrays[kRowStep]) || !selection.is_visible(i)) continue;
+    const int64_t row = selection.row(i);
+    advance_row(job, plan, row, measures ? measure_row(job, plan, i, row, 0, 1) : 0);
   }
-  for (; row < tile.rows; ++row) {
-    visible[count] = uint16_t(row);
-    count += selection.is_visible(tile.first_candidate + row);
-  }
-  return count;
 }
 
 template <class Real>
@@ -53,9 +52,7 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
   const auto start_of = [&](int listed, int64_t column) {
     const int64_t candidate = tile.first_candidate + visible[listed];
     if constexpr (IsPlain) return SpanStart::dense(candidate * job.width + column);
-    const int64_t row = selection.row(candidate);
-    return SpanStart{job.weight_strides.at(row, column), job.state_strides.at(row, column),
-                     job.grad_strides.at(candidate, column), row * job.width + column};
+    return SpanStart::in_row(job, candidate, selection.row(candidate), column);
   };
 
   // Inside the main loop, these calls of libm would spill its registers and hold up its prefetches.
@@ -68,9 +65,7 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
 
   const bool merges_rows = IsPlain && !steps;
   const int rows_ahead = tile.columns < 16 ? 48 : 12;
-  const bool has_dense_rows =
-      IsPlain || (job.weight_strides.column == 1 && job.state_strides.column == 1 &&
-                  job.grad_strides.column == 1);
+  const bool is_dense = IsPlain || has_dense_rows(job);
   for (int listed = 0, prefetched = 0, run; listed < count; listed += run) {
     run = 1;
     while (merges_rows && listed + run < count && visible[listed + run] == visible[listed] + run)
@@ -86,32 +81,31 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
     const int64_t row = selection.row(tile.first_candidate + visible[listed]);
     auto plan = tensor_plan;
     if (steps) plan.rule.correct_by(corrections[listed]);
-    if constexpr (K::kHasRowSquares) plan.rule.row_square = job.array<Real>(kRowSquare)[row];
+    if constexpr (K::kHasRowMoment) plan.rule.row_moment = job.array<Real>(kRowMoment)[row];
     const int64_t end = tile.first_column + run * tile.columns;
     const auto scales_at = [&](int64_t column) {
       return lr_scales ? lr_scales + column : kOnes<Real>.data();
     };
     // A few elements do not pay for setting up a vector loop.
-    if (end - tile.first_column < 8 || !has_dense_rows) {
+    if (end - tile.first_column < 8 || !is_dense) {
       for (int64_t column = tile.first_column; column < end; ++column) {
-        update_span<K, false, !IsPlain>(job, plan, start_of(listed, column), 1, scales_at(column));
+        update_span<K, !IsPlain>(job, plan, start_of(listed, column), 1, scales_at(column));
       }
       continue;
     }
     for (int64_t column = tile.first_column; column < end; column += kBlockSize) {
       const LoopIndex length = smaller<int64_t>(kBlockSize, end - column);
-      update_span<K, false, !IsPlain>(job, plan, start_of(listed, column), length,
-                                      scales_at(column));
+      update_span<K, !IsPlain>(job, plan, start_of(listed, column), length, scales_at(column));
     }
   }
 }
 
 template <class K>
-FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t index) {
+FO_INLINE void rows_tile(const Job& shared_job, const AnyPlan& shared_plan, int64_t index) {
   const Job job = shared_job;
-  const auto plan = *static_cast<const PlanFor<K>*>(shared_plan);
+  const auto plan = shared_plan.as<PlanFor<K>>();
   const RowTile tile = RowTile::at(job, uint32_t(index));
-  if constexpr (!K::kHasRowSquares) {
+  if constexpr (!K::kHasRowMoment && std::is_same_v<typename K::Real, float>) {
     if (!(job.arrays[kLrScale] || job.arrays[kRowIndex] || job.is_strided)) {
       return step_rows<K, true>(job, plan, tile);
     }
@@ -119,5 +113,14 @@ FO_TARGET void rows_tile(const Job& shared_job, const void* shared_plan, int64_t
   step_rows<K, false>(job, plan, tile);
 }
 
-}  // namespace
+// A piece of a row that has been widened.
+template <class K>
+FO_INLINE void row_span(const Job& job, const AnyPlan& plan, int64_t first, int64_t count,
+                        int64_t row, int64_t column) {
+  const float* lr_scales = job.array<float>(kLrScale);
+  update_span<K, true>(job, RowStates<K>::of(job, row).plan(job, plan.as<PlanFor<K>>()),
+                       SpanStart::dense(first), count,
+                       lr_scales ? lr_scales + column : kOnes<float>.data());
+}
+
 }  // namespace fused_optim::cpu

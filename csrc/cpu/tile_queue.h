@@ -19,6 +19,8 @@ class TileQueue {
 
   int64_t size() const { return starts_.back(); }
 
+  int64_t start_of(size_t tensor) const { return starts_[tensor]; }
+
   // Calls work(tensor, tile of that tensor, number of the tile). Threads take runs of tiles as they
   // come free, because masks and busy cores make equal shares unequal.
   template <class Work>

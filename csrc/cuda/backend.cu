@@ -64,19 +64,22 @@ Error unpin(void* memory) {
 bool is_pinned(const void* address) {
   cudaPointerAttributes attributes;
   return describe(cudaPointerGetAttributes(&attributes, address)).empty() &&
-         attributes.type == cudaMemoryTypeHost && attributes.devicePointer == address;
+         attributes.type == cudaMemoryTypeHost && attributes.devicePointer;
 }
 
-int64_t step_workspace_bytes(size_t jobs) {
-  return sizeof(TaskIndex) + smaller<size_t>(jobs, kMaxTasks) * sizeof(Task);
+int64_t step_workspace_bytes(size_t jobs, int64_t measured) {
+  const int64_t tasks = smaller<size_t>(jobs, kMaxTasks);
+  const int64_t blocks = measured > 0 ? measured / kMeasuredElements + tasks : 0;
+  return sizeof(TaskIndex) + tasks * sizeof(Task) + blocks * kMostSums * sizeof(double);
 }
 
 Error step(Batch& batch, const Controls& controls, Queue queue) {
-  Traversal traversal = dense_traversal(batch.kernel);
-  if (!traversal.launch) traversal = row_traversal();
+  const Launches launches = launch_finders[batch.kernel.rule](batch.kernel);
   auto* index = static_cast<TaskIndex*>(queue.workspace);
+  Task* tasks = reinterpret_cast<Task*>(index + 1);
   // Launches share the workspace; the stream keeps them in order.
-  Table table{index, reinterpret_cast<Task*>(index + 1), 0};
+  Table table{index, tasks,
+              reinterpret_cast<double*>(tasks + smaller<size_t>(batch.jobs.size(), kMaxTasks)), 0};
 
   for (size_t first = 0; first < batch.jobs.size(); first += table.count) {
     int64_t tiles = 0;
@@ -84,13 +87,13 @@ Error step(Batch& batch, const Controls& controls, Queue queue) {
          ++table.count) {
       Job& job = batch.jobs[first + table.count];
       job.first_tile = uint32_t(tiles);
-      tiles += traversal.count_blocks(job);
+      tiles += launches.count_blocks(job);
     }
     // Over 2^40 elements, more than any GPU holds.
     if (tiles > kMaxBlocks) return "too many elements for one launch";
 
-    cudaError_t error = fill_table(table, batch, first, controls, queue.stream);
-    if (error == cudaSuccess) error = traversal.launch(batch, table, tiles, queue.stream);
+    cudaError_t error = fill_table(table, batch, first, controls, launches.plans, queue.stream);
+    if (error == cudaSuccess) error = launches.run(batch, table, tiles, queue.stream);
     if (error != cudaSuccess) return describe(error);
   }
   return {};

@@ -21,12 +21,13 @@ Error check_device();
 
 bool is_capturing(void* stream);
 
-int64_t step_workspace_bytes(size_t jobs);
+// For batches of so many jobs, whose Measure stages have so many elements.
+int64_t step_workspace_bytes(size_t jobs, int64_t measured);
 Error step(Batch& batch, const Controls& controls, Queue queue);
 
-// The same, where the state of some jobs travels.
+// The same, where the state of some jobs is on the host. If none travels, it needs no slots.
 int64_t slots_bytes();
-Error step_through_slots(const Batch& batch, const Controls& controls, Queue queue, void* slots);
+Error step_offloaded(const Batch& batch, const Controls& controls, Queue queue, void* slots);
 
 int64_t norm_workspace_bytes(const std::vector<MaskedNormInput>& inputs);
 Error norm(const std::vector<MaskedNormInput>& inputs, const NormOutput& output, Queue queue);
@@ -41,7 +42,7 @@ Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, b
 // Only for capability 9.0. Both sizes of the operands are multiples of 8.
 Error multiply_symmetric(const SymmetricProduct& product, void* stream);
 
-// Lets kernels and copy engines reach host memory at its own address. Unpinning waits for the
+// Lets kernels and copy engines reach host memory. Unpinning waits for the
 // device.
 Error pin(void* memory, int64_t bytes);
 Error unpin(void* memory);

@@ -44,7 +44,7 @@ __device__ Number sum_over_warp(Number value) {
   return value;
 }
 
-// In a fixed order. Every thread gets the sum, and a kernel calls this once.
+// In a fixed order. Every thread gets the sum. A second call needs a barrier before it.
 template <int Threads>
 __device__ double sum_over_block(double value) {
   __shared__ double warp_sums[Threads / kWarp];

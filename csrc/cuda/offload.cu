@@ -48,9 +48,9 @@ class Pipeline {
       // The rest of a job that was cut always begins a new slot, and so a new launch.
       if (used_ + unit_bytes > kSlotBytes) send();
       count = smaller(job.size - first, (kSlotBytes - used_) / unit_bytes * kUnit);
-      Job piece = slice_of(job, pieces_.kernel, first, count);
-      const auto bytes = array_bytes(piece, pieces_.kernel, count);
-      const auto room = array_bytes(piece, pieces_.kernel, ceil_div(count, kUnit) * kUnit);
+      Job piece = slice_of(job, first, count);
+      const auto bytes = array_bytes(piece, count);
+      const auto room = array_bytes(piece, ceil_div(count, kUnit) * kUnit);
       for (int array = kMoment; array < kArrayCount; ++array) {
         if (bytes[array] == 0) continue;
         char* place = slots_ + sent_ % kSlots * kSlotBytes + used_;
@@ -59,6 +59,16 @@ class Pipeline {
       }
       pieces_.jobs.push_back(piece);
       pieces_.settings.push_back(settings);
+    }
+  }
+
+  // For state that is stepped where it lies. Under WSL2, the GPU sees it at another address.
+  void point_at_device_addresses(Job& job) {
+    for (int array = kMoment; array < kArrayCount; ++array) {
+      if (!job.arrays[array]) continue;
+      cudaPointerAttributes attributes{};
+      note(cudaPointerGetAttributes(&attributes, job.arrays[array]));
+      if (attributes.type == cudaMemoryTypeHost) job.arrays[array] = attributes.devicePointer;
     }
   }
 
@@ -137,17 +147,18 @@ class Pipeline {
 
 int64_t slots_bytes() { return kSlots * kSlotBytes; }
 
-Error step_through_slots(const Batch& batch, const Controls& controls, Queue queue, void* slots) {
+Error step_offloaded(const Batch& batch, const Controls& controls, Queue queue, void* slots) {
   Pipeline pipeline(batch.kernel, controls, queue, slots);
   Batch rest{batch.kernel, {}, {}};
   for (size_t i = 0; i < batch.jobs.size(); ++i) {
     const Job& job = batch.jobs[i];
-    const auto bytes = array_bytes(job, batch.kernel, kUnit);
+    const auto bytes = array_bytes(job, kUnit);
     const int64_t unit_bytes = std::accumulate(bytes.begin() + kMoment, bytes.end(), int64_t(0));
     if (job.state_travels && unit_bytes > 0) {
       pipeline.add(job, batch.settings[i], unit_bytes);
     } else {
       rest.jobs.push_back(job);
+      if (job.state_on_host) pipeline.point_at_device_addresses(rest.jobs.back());
       rest.settings.push_back(batch.settings[i]);
     }
   }

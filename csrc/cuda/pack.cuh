@@ -33,6 +33,8 @@ struct Whole {
   static constexpr int kStride = 1;
   int64_t first;
 
+  __device__ __forceinline__ bool has(int) const { return true; }
+
   template <class T>
   struct alignas(smaller<size_t>(sizeof(T) * N, 16)) Words {
     uint32_t at[sizeof(T) * N / 4];
@@ -81,6 +83,8 @@ struct Interleaved {
   static constexpr int kStride = Stride;
   int64_t first;
   int remaining;  // elements from `first` to the end
+
+  __device__ __forceinline__ bool has(int i) const { return i * Stride < remaining; }
 
   template <class T>
   __device__ __forceinline__ Pack<T, N> load(const T* array) const {

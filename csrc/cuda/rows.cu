@@ -1,5 +1,5 @@
 // The passes of the row traversal: finding the rows, advancing their own states, and the update.
-#include "core/row_states.h"
+#include "core/plan.h"
 #include "pack.cuh"
 #include "rows.cuh"
 
@@ -67,11 +67,10 @@ __device__ void advance_selected(float* steps, RowSelection selection, int64_t f
 }
 
 // For jobs whose rows have a counter and no other state. Blocks take the tasks in turn.
-template <class Plan>
 __global__ void __launch_bounds__(kThreads) advance_counters(const Table table) {
   const Task& task = table.tasks[blockIdx.x % table.count];
   const Job& job = task.job;
-  if (task.plan<Plan>().skipped || !job.arrays[kRowStep]) return;
+  if (task.plan.as<PlanHead>().skipped || !job.arrays[kRowStep]) return;
   const RowSelection selection = RowSelection::of(job);
   float* steps = job.array<float>(kRowStep);
   const int64_t end = job.candidates, stride = int64_t(gridDim.x / table.count) * kCounterRows;
@@ -83,36 +82,6 @@ __global__ void __launch_bounds__(kThreads) advance_counters(const Table table) 
       advance_selected(steps, selection, first, end);
     }
   }
-}
-
-// For rows with a second moment. The tile in which a row starts advances it.
-template <class K>
-__global__ void __launch_bounds__(kThreads) advance_rows(const Table table) {
-  const Task& task = table.find(blockIdx.x);
-  const Job& job = task.job;
-  const auto plan = task.plan<PlanFor<K>>();
-  if (plan.skipped) return;
-  const RowTile tile(job);
-  const RowSelection selection = RowSelection::of(job);
-  // Threads share a row if they must sum a wide one.
-  const int lanes = job.width < 16 ? 1 : job.width < 128 ? 8 : kWarp;
-  const int member = threadIdx.x % lanes;
-  const uint32_t team = (kAllLanes >> (kWarp - lanes)) << (threadIdx.x % kWarp - member);
-  for (int own = threadIdx.x / lanes + !tile.starts_a_row; own < tile.rows();
-       own += kThreads / lanes) {
-    const int64_t candidate = tile.first_candidate + own;
-    if (!selection.is_visible(candidate)) continue;
-    const int64_t row = selection.row(candidate);
-    double squares = sum_row_squares<K>(job, plan, candidate, row, member, lanes);
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      squares += __shfl_xor_sync(team, squares, distance);
-    }
-    if (member == 0) advance_row<K>(job, plan, row, squares);
-  }
-}
-
-int64_t count_row_tiles(const Job& job) {
-  return ceil_div<int64_t>(job.candidates * job.width, kRowTileElements);
 }
 
 RowForm form_of(const Job& job) {
@@ -130,38 +99,40 @@ RowForm form_of(const Job& job) {
              : RowForm::kScattered;
 }
 
-cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream) {
+}  // namespace
+
+int64_t count_row_tiles(const Job& job) {
+  return ceil_div<int64_t>(job.candidates * job.width, kRowTileElements);
+}
+
+RowForm form_of(const Batch& batch) {
+  RowForm form = RowForm::kPlain;
+  for (const Job& job : batch.jobs) form = larger(form, form_of(job));
+  return form;
+}
+
+cudaError_t run_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream,
+                     RowKernel measure, RowKernel step) {
   bool derives = false;
   int64_t most_counters = 0;
-  RowForm form = RowForm::kPlain;
   for (const Job& job : batch.jobs) {
     derives |= job.derives_mask;
     if (job.arrays[kRowStep]) most_counters = larger(most_counters, job.candidates);
-    form = larger(form, form_of(job));
   }
   cudaError_t error = cudaSuccess;
-  const auto run = [&](void (*kernel)(Table), int64_t blocks) {
+  const auto run = [&](RowKernel kernel, int64_t blocks) {
     if (error == cudaSuccess) error = launch(kernel, blocks, kThreads, stream, table);
   };
-  Rules::visit_kernel(batch.kernel, [&](auto kernel) {
-    using K = decltype(kernel);
-    if constexpr (K::Rule::kByRows) {
-      if (derives) run(derive_masks, tiles);
-      if constexpr (K::kHasRowSquares) {
-        run(advance_rows<K>, tiles);
-      } else {
-        constexpr int64_t kMostForATask = 512;
-        const int64_t blocks = ceil_div<int64_t>(most_counters, kCounterRows);
-        run(advance_counters<PlanFor<K>>, smaller(blocks, kMostForATask) * table.count);
-      }
-      run(masked_kernel(batch.kernel, form), tiles);
-    }
-  });
+  if (derives) run(derive_masks, tiles);
+  if (measure) {
+    run(measure, tiles);
+  } else {
+    constexpr int64_t kMostForATask = 512;
+    const int64_t blocks = ceil_div<int64_t>(most_counters, kCounterRows);
+    run(advance_counters, smaller(blocks, kMostForATask) * table.count);
+  }
+  run(step, tiles);
   return error;
 }
-
-}  // namespace
-
-Traversal row_traversal() { return {count_row_tiles, launch_rows}; }
 
 }  // namespace fused_optim::cuda

@@ -55,6 +55,13 @@ enum class RowForm {
   kScattered,
 };
 
-RowKernel masked_kernel(KernelId kernel, RowForm form);
+// The first that serves all of the batch.
+RowForm form_of(const Batch& batch);
+
+int64_t count_row_tiles(const Job& job);
+
+// Finds the rows, advances their own states, and steps them. `measure` may be null.
+cudaError_t run_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream,
+                     RowKernel measure, RowKernel step);
 
 }  // namespace fused_optim::cuda

@@ -1,7 +1,7 @@
 // A thread's elements in the general row traversal, where each has a place and a plan of its own.
 #pragma once
 
-#include "core/row_states.h"
+#include "core/row_stages.h"
 #include "rows.cuh"
 #include "warp_step.cuh"
 

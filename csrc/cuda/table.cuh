@@ -15,13 +15,7 @@ constexpr int kMaxTasks = kWarp * kWarp;
 
 struct alignas(16) Task {
   Job job;
-  alignas(16) unsigned char plan_bytes[Rules::kMostBytes + sizeof(Plan<Rule, double>)];
-
-  template <class Plan>
-  __device__ const Plan& plan() const {
-    static_assert(sizeof(Plan) <= sizeof(plan_bytes));
-    return *reinterpret_cast<const Plan*>(plan_bytes);
-  }
+  AnyPlan plan;
 };
 
 struct TaskIndex {
@@ -32,6 +26,7 @@ struct TaskIndex {
 struct Table {
   TaskIndex* index;
   Task* tasks;
+  double* partial_sums;  // of each block of a Measure stage
   int count;
 
   // The last task that starts at or before `tile`. The whole warp must call it.
@@ -54,18 +49,29 @@ struct Table {
   }
 };
 
+template <size_t Bytes>
+struct Upload;
+using LaunchPlans = cudaError_t (*)(const Upload<kArgumentBytes>&, size_t bytes, int jobs,
+                                    void* stream);
+
 // Fills the table with the batch's jobs from `first` on.
 cudaError_t fill_table(const Table& table, const Batch& batch, size_t first,
-                       const Controls& controls, void* stream);
+                       const Controls& controls, LaunchPlans launch_plans, void* stream);
 
-// A traversal says how many blocks a job takes, and then runs those of a table. Most take one tile.
-struct Traversal {
+// What a rule's slot gives for a kernel: how to make its plans, how many blocks a job takes, and
+// how to run those of a table.
+struct Launches {
+  LaunchPlans plans;
   int64_t (*count_blocks)(const Job& job);
-  cudaError_t (*launch)(const Batch& batch, const Table& table, uint32_t blocks, void* stream);
+  cudaError_t (*run)(const Batch& batch, const Table& table, uint32_t blocks, void* stream);
 };
 
-// Null for a rule that goes by rows.
-Traversal dense_traversal(KernelId kernel);
-Traversal row_traversal();
+inline Launches (*launch_finders[kRuleSlots])(KernelId);
+
+// For each block of a Measure stage.
+constexpr int kMeasuredElements = 8192;
+inline int64_t count_measuring_blocks(const Job& job) {
+  return ceil_div<int64_t>(job.size, kMeasuredElements);
+}
 
 }  // namespace fused_optim::cuda

@@ -1,14 +1,16 @@
 // One warp steps a run of consecutive elements, a pack for each thread.
 #pragma once
 
+#include "core/average.h"
 #include "fragment.cuh"
 
 namespace fused_optim::cuda {
 
 template <class K>
 struct WarpShape {
-  static constexpr int kWidest = larger(sizeof(typename K::Weight::Bits),
-                                        K::kMoments > 0 ? sizeof(typename K::State::Bits) : 0);
+  static constexpr int kWidest =
+      larger(K::kHasCopy ? sizeof(typename K::Copy::Bits) : sizeof(typename K::Weight::Bits),
+             K::kMoments > 0 ? sizeof(typename K::State::Bits) : 0);
   // 8-bit states take longer packs, to spread the work per block over more elements.
   static constexpr int kPack = K::kBlockwise ? 8 : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
@@ -17,27 +19,31 @@ struct WarpShape {
 };
 
 // `inside` is false for a pack beyond the end, which only takes part in its block's shuffles.
-template <bool MaySkip, class K, class Access>
-__device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor<K>& plan,
-                                          Access access, bool inside = true) {
-  using Shape = WarpShape<K>;
-  Fragment<K, Shape::kPack> fragment;
-  const uint64_t block = uint64_t(access.first) / kBlockSize;
+template <class K, class Access>
+__device__ __forceinline__ auto load_pack(const Arrays<K>& arrays, Access access, bool inside) {
+  Fragment<K, WarpShape<K>::kPack> fragment;
   fragment.load(arrays, access, access);
   if constexpr (K::kBlockwise) {
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) {
-      fragment.scales[k] = inside ? arrays.scales[k][block] : 0.0f;
+      fragment.scales[k] = inside ? arrays.scales[k][uint64_t(access.first) / kBlockSize] : 0.0f;
     }
   }
   fragment.load_grads(arrays, access);
+  return fragment;
+}
 
+template <class K, class Access>
+__device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor<K>& plan,
+                                          Access access, bool inside = true) {
+  auto fragment = load_pack(arrays, access, inside);
   if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
-  fragment.template step<MaySkip>(plan, access);
+  fragment.step(plan, access);
   fragment.store(arrays, access, access);
   if constexpr (K::kBlockwise) {
     __syncwarp();  // every lane has read the old scales
-    if (inside && threadIdx.x % Shape::kLanes == 0) {
+    if (inside && threadIdx.x % WarpShape<K>::kLanes == 0) {
+      const uint64_t block = uint64_t(access.first) / kBlockSize;
       FO_UNROLL
       for (int k = 0; k < K::kMoments; ++k) arrays.scales[k][block] = fragment.scales[k];
     }
@@ -52,7 +58,12 @@ __device__ __forceinline__ void average_pack(const Job& job, float rate, Access 
   auto weights = access.load(job.array<typename K::Weight::Bits>(kWeight));
   Pack<uint16_t, kPack> residuals;
   if constexpr (K::kHasResidual) residuals = access.load(job.array<uint16_t>(kResidual));
-  update_average(Span<K, InRegisters>{weights.at, residuals.at}, kPack, rate, averages.at);
+  FO_UNROLL
+  for (int i = 0; i < kPack; ++i) {
+    const float weight =
+        float(load_weight<K>(weights.at[i], K::kHasResidual ? residuals.at[i] : 0));
+    averages.at[i] = moved_average(averages.at[i], weight, rate);
+  }
   access.store(job.array<float>(kAverage), averages);
 }
 

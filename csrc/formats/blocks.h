@@ -106,93 +106,78 @@ struct WholeBlock {
   static FO_INLINE uint32_t largest(uint32_t value) { return value; }
 };
 
-// Converts a block of all of a rule's moments. `Squared` and `Normalized` have a bit for each one
-// of that kind. `values` and `codes` are indexed by moment and then by element; `noise(moment,
-// element)` gives 16 bits.
-template <int Moments, uint32_t Squared, uint32_t Normalized>
+// Converts a block of all of a rule's moments. `Kinds` has their `count`, and bits for those that
+// are `squared` and `normalized`, as constants or as members. `values` and `codes` are indexed by
+// moment and then by element; `noise(moment, element)` gives 16 bits.
+template <class Kinds>
 struct Int8Codec {
-  template <int N, class Code>
-  static FO_INLINE void load(Code* const* codes, const float* scales, LoopIndex count,
-                             float (&values)[Moments][N]) {
-    const SquareGrid units(scales[kUnits]);
-    FO_UNROLL
-    for (int k = 0; k < Moments; ++k) {
+  Kinds kinds;
+
+  template <class Code, class Values>
+  FO_INLINE void load(Code* const* codes, const float* scales, LoopIndex count,
+                      Values& values) const {
+    const SquareGrid units(scales[units_moment()]);
+    const Code* unit_codes = codes[units_moment()];
+    FO_UNROLL_ON_GPU
+    for (int k = 0; k < kinds.count; ++k) {
       const float scale = scales[k];
-      const SquareGrid grid(scale);
-      FO_INDEPENDENT
-      for (LoopIndex i = 0; i < count; ++i) {
-        values[k][i] = is_squared(k) ? grid.decode(codes[k][i])
-                       : is_root(k)
-                           ? RootGrid(scale).decode(codes[k][i])
-                           : float(int8_t(codes[k][i])) * scale * units.unit(codes[kUnits][i]);
+      const Code* from = codes[k];
+      float* to = values[k];
+      if (is_squared(k)) {
+        const SquareGrid grid(scale);
+        FO_INDEPENDENT
+        for (LoopIndex i = 0; i < count; ++i) to[i] = grid.decode(from[i]);
+      } else if (is_root(k)) {
+        FO_INDEPENDENT
+        for (LoopIndex i = 0; i < count; ++i) to[i] = RootGrid(scale).decode(from[i]);
+      } else {
+        FO_INDEPENDENT
+        for (LoopIndex i = 0; i < count; ++i) {
+          to[i] = float(int8_t(from[i])) * scale * units.unit(unit_codes[i]);
+        }
       }
     }
   }
 
-  // It uses `values` as scratch space.
-  template <class Lanes, int N, class Noise, class Code>
-  static FO_INLINE void store(float (&values)[Moments][N], LoopIndex count, Noise noise,
-                              Code* const* codes, float* scales) {
-    if constexpr (kRoots != 0) store_as_roots<Lanes>(values, count, noise, codes, scales);
-    if constexpr (Squared != 0) store_with_squares<Lanes>(values, count, noise, codes, scales);
-  }
-
- private:
-  // The first squared moment, which gives the signed ones their units.
-  static constexpr int kUnits = Squared == 0 ? 0 : __builtin_ctz(Squared);
-
-  static constexpr uint32_t kRoots = Squared == 0 ? ~0u : Normalized;
-
-  static FO_INLINE constexpr bool is_squared(int moment) { return Squared >> moment & 1; }
-  static FO_INLINE constexpr bool is_root(int moment) { return kRoots >> moment & 1; }
-
-  template <class Lanes, int N, class Noise, class Code>
-  static FO_INLINE void store_as_roots(float (&values)[Moments][N], LoopIndex count, Noise noise,
-                                       Code* const* codes, float* scales) {
-    FO_UNROLL
-    for (int k = 0; k < Moments; ++k) {
-      if (!is_root(k)) continue;
-      uint32_t peak = 0;
-      FO_INDEPENDENT
-      for (LoopIndex i = 0; i < count; ++i) {
-        const float size = fabsf(values[k][i]);
-        peak = larger(peak, bits_of(size < INFINITY ? size : 0.0f));
-      }
-      const RootGrid grid = RootGrid::reaching(float_of(Lanes::largest(peak)));
-      scales[k] = grid.scale();
-      FO_INDEPENDENT
-      for (LoopIndex i = 0; i < count; ++i) codes[k][i] = grid.encode(values[k][i], noise(k, i));
-    }
-  }
-
-  template <class Lanes, int N, class Noise, class Code>
-  static FO_INLINE void store_with_squares(float (&values)[Moments][N], LoopIndex count,
-                                           Noise noise, Code* const* codes, float* scales) {
-    uint32_t square_codes[Moments][N];
-    FO_UNROLL
-    for (int k = 0; k < Moments; ++k) {
-      if (!is_squared(k)) continue;
-      const SquareGrid grid = grid_for<Lanes>(values[k], count);
-      scales[k] = grid.scale();
-      FO_INDEPENDENT
-      for (LoopIndex i = 0; i < count; ++i) {
-        square_codes[k][i] = grid.encode(values[k][i], noise(k, i));
-        codes[k][i] = square_codes[k][i];
+  // `count` is at most `Capacity`. It uses `values` as scratch space.
+  template <class Lanes, int Capacity, class Values, class Noise, class Code>
+  FO_INLINE void store(Values& values, LoopIndex count, Noise noise, Code* const* codes,
+                       float* scales) const {
+    uint32_t unit_codes[Capacity];
+    FO_UNROLL_ON_GPU
+    for (int k = 0; k < kinds.count; ++k) {
+      const float* from = values[k];
+      Code* to = codes[k];
+      if (is_squared(k)) {
+        const SquareGrid grid = grid_for<Lanes>(from, count);
+        scales[k] = grid.scale();
+        uint32_t unused[Capacity];
+        uint32_t* whole = k == units_moment() ? unit_codes : unused;
+        FO_INDEPENDENT
+        for (LoopIndex i = 0; i < count; ++i) to[i] = whole[i] = grid.encode(from[i], noise(k, i));
+      } else if (is_root(k)) {
+        const RootGrid grid = RootGrid::reaching(finite_peak<Lanes>(from, count));
+        scales[k] = grid.scale();
+        FO_INDEPENDENT
+        for (LoopIndex i = 0; i < count; ++i) to[i] = grid.encode(from[i], noise(k, i));
       }
     }
 
-    const SquareGrid units(scales[kUnits]);
-    FO_UNROLL
-    for (int k = 0; k < Moments; ++k) {
+    const float* squares = values[units_moment()];
+    FO_UNROLL_ON_GPU
+    for (int k = 0; k < kinds.count; ++k) {
       if (is_squared(k) || is_root(k)) continue;
+      const SquareGrid units(scales[units_moment()]);
+      float* own = values[k];
+      Code* to = codes[k];
       uint32_t peak = 0;
       FO_INDEPENDENT
       for (LoopIndex i = 0; i < count; ++i) {
         // An element that has overflowed must not take the scale of its block with it.
-        const bool finite = bits_of(values[kUnits][i]) < SquareGrid::kInfinity;
-        const float relative = values[k][i] * units.per_unit(square_codes[kUnits][i]);
-        values[k][i] = finite ? relative : 0.0f;
-        peak = larger(peak, bits_of(fabsf(values[k][i])));
+        const bool finite = bits_of(squares[i]) < SquareGrid::kInfinity;
+        const float relative = own[i] * units.per_unit(unit_codes[i]);
+        own[i] = finite ? relative : 0.0f;
+        peak = larger(peak, bits_of(fabsf(own[i])));
       }
       // Just over 1/127, so that rounding cannot reach 128. The floor keeps the inverse finite.
       scales[k] = larger(float_of(Lanes::largest(peak)), 0x1p-80f) * (1 / 126.99f);
@@ -200,10 +185,32 @@ struct Int8Codec {
       FO_INDEPENDENT
       for (LoopIndex i = 0; i < count; ++i) {
         // Adding 1.5 * 2^23 leaves the integer in the low bits, in two's complement.
-        const uint32_t fixed_point = bits_of(values[k][i] * to_fixed_point + 0x1.8p23f);
-        codes[k][i] = (fixed_point * 2 + noise(k, i) + 0x800000u) >> 16;
+        const uint32_t fixed_point = bits_of(own[i] * to_fixed_point + 0x1.8p23f);
+        to[i] = (fixed_point * 2 + noise(k, i) + 0x800000u) >> 16;
       }
     }
+  }
+
+ private:
+  // The first squared one, which gives the signed ones their units.
+  FO_INLINE int units_moment() const {
+    return is_squared(0) ? 0 : is_squared(1) ? 1 : is_squared(2) ? 2 : is_squared(3) ? 3 : 0;
+  }
+
+  FO_INLINE bool is_squared(int moment) const { return kinds.squared >> moment & 1; }
+  FO_INLINE bool is_root(int moment) const {
+    return kinds.squared == 0 || kinds.normalized >> moment & 1;
+  }
+
+  template <class Lanes>
+  static FO_INLINE float finite_peak(const float* values, LoopIndex count) {
+    uint32_t peak = 0;
+    FO_INDEPENDENT
+    for (LoopIndex i = 0; i < count; ++i) {
+      const float size = fabsf(values[i]);
+      peak = larger(peak, bits_of(size < INFINITY ? size : 0.0f));
+    }
+    return float_of(Lanes::largest(peak));
   }
 
   template <class Lanes>

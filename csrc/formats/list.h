@@ -11,7 +11,10 @@ namespace fused_optim {
 struct FormatId {
   StorageId weight;
   StorageId state;
-  bool operator==(FormatId other) const { return weight == other.weight && state == other.state; }
+  bool operator==(const FormatId&) const = default;
+  bool draws_noise() const {
+    return fused_optim::draws_noise(weight) || fused_optim::draws_noise(state);
+  }
 };
 
 // A gradient is either `Real` or `NarrowGrad`. Traversals choose at run time, which halves the
@@ -23,6 +26,8 @@ struct Format {
   using NarrowGrad = NarrowGradStorage;
   using Real = std::conditional_t<State::kId == StorageId::kFloat64, double, float>;
   static constexpr bool kHasResidual = Weight::kId == StorageId::kMasterBFloat16;
+  // Of a state that is as precise as the weight.
+  using Copy = std::conditional_t<kHasResidual, Float32, Weight>;
   static constexpr bool kBlockwise = State::kId == StorageId::kInt8Blocks;
   static constexpr bool kHasExactStates = std::is_same_v<typename State::Bits, Real>;
   static constexpr bool kHasNarrowGrad = sizeof(typename NarrowGrad::Bits) < sizeof(Real);
@@ -33,18 +38,21 @@ struct FormatList {
   template <class... More>
   using With = FormatList<Formats..., More...>;
 
-  // Calls `visitor` with the format of that id, if there is one.
+  // Calls `visitor` with the format of that id. False if there is none.
   template <class Visitor>
-  static void visit(FormatId id, Visitor visitor) {
-    ((id == FormatId{Formats::Weight::kId, Formats::State::kId} ? visitor(Formats{}) : void()),
-     ...);
+  static bool visit(FormatId id, Visitor visitor) {
+    return (
+        (id == FormatId{Formats::Weight::kId, Formats::State::kId} && (visitor(Formats{}), true)) ||
+        ...);
   }
 };
 
 // clang-format off
-using RowFormats = FormatList<
+using ExactFormats = FormatList<
     Format<Float32,            Float32,            Float32>,
-    Format<Float64,            Float64,            Float64>,
+    Format<Float64,            Float64,            Float64>>;
+
+using RowFormats = ExactFormats::With<
     Format<Float16,            Float16,            Float16>,
     Format<Float16,            Float32,            Float16>,
     Format<StochasticFloat16,  StochasticFloat16,  Float16>,
@@ -70,20 +78,30 @@ using FormatsWithWideWeights =
     DenseFormats::With<Format<Float32, Float16, Float16>, Format<Float32, BFloat16, BFloat16>,
                        Format<Float32, StochasticFloat16, Float16>>;
 
-// The same pairs, for a pass that sees each through `Adapt`. Equal results share a kernel.
+// The same pairs, for a stage that sees each through `Adapt`. Equal results share a kernel.
 template <class List, template <class> class Adapt>
 struct Adapted {
   template <class Visitor>
-  static void visit(FormatId id, Visitor visitor) {
-    List::visit(id, [&](auto format) { visitor(Adapt<decltype(format)>{}); });
+  static bool visit(FormatId id, Visitor visitor) {
+    return List::visit(id, [&](auto format) { visitor(Adapt<decltype(format)>{}); });
   }
 };
 
-// A first pass writes a bfloat16 direction in place of the weights.
+template <class Storage>
+using AsRead = std::conditional_t<
+    as_read(Storage::kId) == StorageId::kFloat16, Float16,
+    std::conditional_t<as_read(Storage::kId) == StorageId::kBFloat16, BFloat16, Storage>>;
+
+// A Measure stage rounds nothing.
+template <class Of>
+using OnlyRead =
+    Format<AsRead<typename Of::Weight>, AsRead<typename Of::State>, typename Of::NarrowGrad>;
+
+// An External stage writes a bfloat16 direction in place of the weights.
 template <class Of>
 using ToDirection = Format<BFloat16, typename Of::State, typename Of::NarrowGrad>;
 
-// A second pass reads it in place of the gradient, and has no states.
+// The stage after it reads that in place of the gradient, and has no states.
 template <class Of>
 using FromDirection =
     Format<typename Of::Weight,

@@ -25,14 +25,21 @@ FO_INLINE NoiseKey noise_key(uint64_t stream, double step, uint32_t first) {
   return {uint32_t(key) + first * kNoiseStride, uint32_t(key >> 32)};
 }
 
-// Sixteen uniform bits. An element has one draw for each value that it stores.
-// Only 32-bit operations, so that CPUs vectorise it; draws 2k and 2k + 1 share all the work.
-FO_INLINE uint32_t noise16(NoiseKey key, uint32_t element, int draw) {
+// What all draws of an element share. Only 32-bit operations, so that CPUs vectorise it.
+FO_INLINE uint32_t noise_base(NoiseKey key, uint32_t element) {
   uint32_t x = element * kNoiseStride + key.offset;
   x = (x ^ (x >> 16)) * 0x21f0aaadu;
+  return x ^ (x >> 15);
+}
+
+// An element has one draw for each value that it stores.
+enum Draw { kWeightDraw, kFirstMomentDraw, kCopyDraw = 5 };
+
+// Sixteen uniform bits. Draws 2k and 2k + 1 share the product.
+FO_INLINE uint32_t noise16(NoiseKey key, uint32_t base, int draw) {
   // Keying the middle too keeps two streams from being shifted copies of each other.
-  x = (x ^ (x >> 15) ^ (key.twist + uint32_t(draw / 2) * 0x68e31da5u)) * 0x735a2d97u;
-  return draw % 2 == 0 ? x >> 16 : (x ^ (x >> 16)) & 0xffffu;
+  const uint32_t x = (base ^ (key.twist + uint32_t(draw / 2) * 0x68e31da5u)) * 0x735a2d97u;
+  return (x >> 16) ^ (x & (draw % 2 == 0 ? 0 : 0xffffu));
 }
 
 }  // namespace fused_optim

@@ -17,6 +17,24 @@ enum class StorageId : uint8_t {
   kInt8Blocks,
 };
 
+FO_INLINE constexpr int bytes_of(StorageId storage) {
+  return storage == StorageId::kFloat64      ? 8
+         : storage == StorageId::kFloat32    ? 4
+         : storage == StorageId::kInt8Blocks ? 1
+                                             : 2;
+}
+
+// How a value was rounded makes no difference to whoever only reads it.
+FO_INLINE constexpr StorageId as_read(StorageId storage) {
+  return storage == StorageId::kStochasticFloat16    ? StorageId::kFloat16
+         : storage == StorageId::kStochasticBFloat16 ? StorageId::kBFloat16
+                                                     : storage;
+}
+
+FO_INLINE constexpr bool draws_noise(StorageId storage) {
+  return as_read(storage) != storage || storage == StorageId::kInt8Blocks;
+}
+
 template <class T, StorageId Id>
 struct Exact {
   static constexpr StorageId kId = Id;

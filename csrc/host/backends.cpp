@@ -1,5 +1,6 @@
 #include "backends.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "cpu/backend.h"
@@ -64,10 +65,10 @@ bool is_capturing([[maybe_unused]] Device device) {
 }
 
 Workspace step_workspace([[maybe_unused]] Device device, [[maybe_unused]] size_t most_jobs,
-                         [[maybe_unused]] bool states_travel) {
+                         [[maybe_unused]] int64_t measured, [[maybe_unused]] bool states_travel) {
 #ifdef CUDA_KERNEL
   if (!device.is_cpu()) {
-    return {allocate_bytes(cuda::step_workspace_bytes(most_jobs), device),
+    return {allocate_bytes(cuda::step_workspace_bytes(most_jobs, measured), device),
             states_travel ? allocate_bytes(cuda::slots_bytes(), device) : nullptr};
   }
 #endif
@@ -80,9 +81,11 @@ void run_batch(Device device, Batch& batch, const Controls& controls,
 #ifdef CUDA_KERNEL
   on_gpu(device, [&] {
     const cuda::Queue queue{current_stream(device), data_of(workspace.table)};
-    return workspace.slots
-               ? cuda::step_through_slots(batch, controls, queue, data_of(workspace.slots))
-               : cuda::step(batch, controls, queue);
+    if (std::ranges::none_of(batch.jobs, &Job::state_on_host)) {
+      return cuda::step(batch, controls, queue);
+    }
+    void* slots = workspace.slots ? data_of(workspace.slots) : nullptr;
+    return cuda::step_offloaded(batch, controls, queue, slots);
   });
 #endif
 }

@@ -17,7 +17,7 @@ bool is_capturing(Device device);
 struct Workspace {
   Handle table, slots;
 };
-Workspace step_workspace(Device device, size_t most_jobs, bool states_travel);
+Workspace step_workspace(Device device, size_t most_jobs, int64_t measured, bool states_travel);
 
 void run_batch(Device device, Batch& batch, const Controls& controls, const Workspace& workspace);
 

@@ -2,18 +2,16 @@
 
 #include "claims.h"
 #include "cpu/backend.h"
-#include "dtypes.h"
+#include "numbers.h"
 
 namespace fused_optim::host {
 
 void convert_blocks(const Declaration& rule, const Object& values, const Object& codes,
                     const Object& scales, int64_t block_size, bool packs) {
   expect_in_range(block_size, {"block_size"}, {1, kBlockSize + 1, "at most a block"});
-  const KernelId kernel{
-      rule.index, int(values.size()), {StorageId::kFloat32, StorageId::kInt8Blocks}};
+  const MomentKinds kinds = moment_kinds(rule.info.states, int(values.size()));
   Claims claims(true);
   const Tensor& first = claims.hold(claims.expect(values[0], {"values"}), {"values"});
-  expect_built(kernel, first);
 
   const auto flat = [&](const Object& object, const char* name, int32_t dtype, int64_t length) {
     const Tensor& tensor = claims.claim(object, {name}, false);
@@ -27,13 +25,13 @@ void convert_blocks(const Declaration& rule, const Object& values, const Object&
   };
   cpu::BlockArrays arrays{first.numel, block_size, {}, {}, {}};
   const int64_t blocks = ceil_div(arrays.size, block_size);
-  for (int k = 0; k < kernel.moments; ++k) {
+  for (int k = 0; k < kinds.count; ++k) {
     arrays.values[k] = static_cast<float*>(flat(values[k], "values", kTorch.float32, arrays.size));
     arrays.codes[k] = static_cast<uint8_t*>(flat(codes[k], "codes", kTorch.int8, arrays.size));
     arrays.scales[k] = static_cast<float*>(flat(scales[k], "scales", kTorch.float32, blocks));
   }
   const WithoutLock unlocked;
-  cpu::convert_blocks(kernel, arrays, packs);
+  cpu::convert_blocks(kinds, arrays, packs);
 }
 
 }  // namespace fused_optim::host

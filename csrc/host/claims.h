@@ -12,7 +12,9 @@ class Claims {
 
   TensorObject expect(Object object, const Label& label) const {
     if (is_plain_tensor(object)) return TensorObject(std::move(object));
-    if (plain_only_) label.refuse("a plain tensor", object.type_name());
+    if (plain_only_ && is_tensor(object)) {
+      throw NotPlain{{label.text() + ": expected a plain tensor, got " + object.type_name()}};
+    }
     return expect_tensor(std::move(object), label);
   }
 

@@ -1,6 +1,8 @@
 #include "declaration.h"
 
-#include <cstdio>
+#include <algorithm>
+#include <deque>
+#include <string_view>
 
 #include "core/matrices.h"
 #include "errors.h"
@@ -8,107 +10,104 @@
 namespace fused_optim::host {
 namespace {
 
-std::string enclosed(char open, const std::string& text, char close) {
-  return std::string(1, open).append(text) + close;
-}
-
-template <class Options>
-void add_options(Declaration& rule, const Options& options) {
+void add_options(Declaration& rule, std::span<const Option> options) {
   for (const Option& option : options) {
-    int elements = 0;
-    for (const Option& other : options) elements += std::string_view(other.key) == option.key;
-    const std::string key = option.key, index = enclosed('[', std::to_string(option.element), ']');
-    rule.options.push_back({option, Name(key), option.element < 0 ? key : key + index, elements});
+    const std::string key = option.key;
+    const int elements = int(std::ranges::count(options, key, &Option::key));
+    std::string label = key;
+    if (option.element >= 0) label.append("[").append(std::to_string(option.element)).append("]");
+    rule.options.push_back({option, Name(key), label, elements});
   }
 }
 
-template <class AnyRule>
-Declaration declare(int index) {
-  Declaration rule{index, AnyRule::kName, AnyRule::kByRows, {}, {}, {}, {}};
-  add_options(rule, kSharedOptions);
-  add_options(rule, AnyRule::kOptions);
-  for (const State& state : AnyRule::kStates) {
-    const std::string key = state.key;
-    rule.states.push_back({state, Name(key), Name(key + "_codes"), Name(key + "_scale")});
-    if (state.per_row_with)
-      rule.per_row_option = kFirstOwnOption + index_of_option<AnyRule>(state.per_row_with);
-    if (state.only_with) rule.last_state_with.emplace(state.only_with);
+Condition condition_of(const Declaration& rule, When when) {
+  if (!when.option) return {};
+  const std::string_view key = when.option;
+  if (key.empty()) return {Condition::kNever};
+  const auto option = std::ranges::find(rule.options, key, &Option::key);
+  if (option == rule.options.end())
+    Label{rule.info.name}.refuse("an option of its own", when.option);
+  Condition condition{int(option - rule.options.begin())};
+  for (int i = 0; when.choice && i < int(option->choices.size()); ++i) {
+    if (option->choices[i] && !strcmp(option->choices[i], when.choice)) condition.choice = i;
   }
-  if (const char* key = AnyRule::kSkipsWith) rule.skips_with.emplace(key);
-  rule.second_pass = Rules::place_of<typename AnyRule::SecondPass>();
-  if constexpr (AnyRule::kOnlyWith != nullptr) {
-    using Otherwise = typename AnyRule::Otherwise;
-    rule.only_with.emplace(AnyRule::kOnlyWith);
-    rule.otherwise = std::make_unique<Declaration>(
-        declare<Otherwise>(Rules::place_of<typename Otherwise::Kernels>()));
+  return condition;
+}
+
+int array_of(const State& state, const std::vector<DeclaredState>& earlier) {
+  if (state.is_moment()) return kMoment + int(std::ranges::count_if(earlier, &State::is_moment));
+  if (state.kind == State::kScalar) {
+    return kScalar + int(std::ranges::count(earlier, State::kScalar, &State::kind));
+  }
+  if (state.extent == kPerRow) return state.kind == State::kCount ? kRowStep : kRowMoment;
+  return state.kind == State::kLowBits    ? kResidual
+         : state.kind == State::kAveraged ? kAverage
+                                          : kCopy;
+}
+
+void add_states(Declaration& rule, std::span<const State> states) {
+  for (const State& state : states) {
+    const std::string key = state.key;
+    rule.states.push_back({state, condition_of(rule, state.when), array_of(state, rule.states),
+                           Name(key), Name(key + "_codes"), Name(key + "_scale")});
+  }
+}
+
+int slot_of(std::string_view name) {
+  const auto has_name = [&](const RuleInfo* info) { return info && name == info->name; };
+  return int(std::ranges::find_if(listed_rules, has_name) - listed_rules);
+}
+
+Declaration declare(const RuleInfo& info) {
+  Declaration rule{info, slot_of(info.kernels_of ? info.kernels_of : info.name), {}, {}, {}, {}, {},
+                   {}};
+  add_options(rule, kSharedOptions);
+  add_options(rule, info.options);
+  add_states(rule, info.states);
+  add_states(rule, kSharedStates);
+  rule.has_first_stage = condition_of(rule, info.stages[0].when);
+  if (info.skips_with) rule.skips_with.emplace(info.skips_with);
+  if (info.only_with) {
+    rule.only_with.emplace(info.only_with);
+    rule.otherwise = std::make_unique<Declaration>(declare(*info.otherwise));
   }
   return rule;
 }
 
-const auto& declarations() {
-  int index = 0;
-  static const auto all = Rules::map(
-      [&](auto* rule) { return declare<std::remove_pointer_t<decltype(rule)>>(index++); });
+const std::deque<Declaration>& declarations() {
+  static const auto all = [] {
+    std::deque<Declaration> found;
+    for (const RuleInfo* info : listed_rules) {
+      if (info) found.push_back(declare(*info));
+    }
+    return found;
+  }();
   return all;
 }
 
-std::string json(const std::string& text) { return enclosed('"', text, '"'); }
-std::string json(const char* text) { return text ? json(std::string(text)) : "null"; }
-std::string json(const Name& name) { return json(name.text); }
-std::string json(bool value) { return value ? "true" : "false"; }
-
-std::string json(double value) {
-  if (!std::isfinite(value)) return value > 0 ? "Infinity" : "NaN";
-  char text[32];
-  snprintf(text, sizeof(text), "%.17g", value);
-  return text;
-}
-
-std::string json(std::initializer_list<std::pair<const char*, std::string>> fields) {
-  std::string text;
-  for (const auto& [key, value] : fields) text += json(key) + ':' + value + ',';
-  return enclosed('{', text.substr(0, text.size() - 1), '}');
-}
-
-template <class Items>
-std::string json_list(const Items& items);
-
-std::string json(const DeclaredOption& option) {
+Object describe(const DeclaredOption& option) {
   constexpr const char* kTypes[] = {"number", "optional number", "switch", "choice", "fixed"};
-  return json({{"key", json(option.key)},
-               {"type", json(kTypes[option.type])},
-               {"element", std::to_string(option.element)},
-               {"lowest", json(option.range.lowest)},
-               {"beyond", json(option.range.beyond)}});
+  return Object::of("ssidd", option.key, kTypes[option.type], option.element, option.range.lowest,
+                    option.range.beyond);
 }
 
-std::string json(const DeclaredState& state) {
-  return json({{"key", json(state.values)},
-               {"codes", json(state.codes)},
-               {"scales", json(state.scales)},
-               {"is_squared", json(state.kind == State::kSquared)},
-               {"is_normalized", json(state.kind == State::kNormalized)},
-               {"counts_rows", json(state.kind == State::kRowSteps)},
-               {"only_with", json(state.only_with)},
-               {"only_choice", json(state.only_choice)},
-               {"per_row_with", json(state.per_row_with)}});
+Object describe(const DeclaredState& state) {
+  constexpr const char* kExtents[] = {"element", "row", "tensor"};
+  constexpr const char* kKinds[] = {"signed", "normalized", "squared",  "weight",
+                                    "scalar", "count",      "low bits", "average"};
+  const Object start = state.start.is_the_weight ? Object() : Object::of("d", state.start.value);
+  return Object::of("sssOssiss", state.key, kExtents[state.extent], kKinds[state.kind], start.raw(),
+                    state.when.option, state.when.choice, state.condition.choice == 0,
+                    state.codes.text.c_str(), state.scales.text.c_str());
 }
 
-std::string json(const Declaration& rule) {
-  return json({{"name", json(rule.name)},
-               {"by_rows", json(rule.by_rows)},
-               {"has_two_passes", json(rule.second_pass >= 0)},
-               {"only_with", rule.only_with ? json(*rule.only_with) : "null"},
-               {"otherwise", rule.otherwise ? json(*rule.otherwise) : "null"},
-               {"options", json_list(rule.options)},
-               {"states", json_list(rule.states)}});
-}
-
-template <class Items>
-std::string json_list(const Items& items) {
-  std::string text;
-  for (const auto& item : items) text += json(item) + ',';
-  return enclosed('[', text.substr(0, text.size() - 1), ']');
+Object describe(const Declaration& rule) {
+  constexpr const char* kStages[] = {"measure", "external", "apply"};
+  const auto each = [](const auto& item) { return describe(item); };
+  const Object otherwise = rule.otherwise ? describe(*rule.otherwise) : Object();
+  return Object::of("sissOOsO", rule.info.name, rule.info.by_rows, kStages[rule.first_stage()],
+                    rule.info.stages[0].when.option, Object::tuple(rule.options, each).raw(),
+                    Object::tuple(rule.states, each).raw(), rule.info.only_with, otherwise.raw());
 }
 
 }  // namespace
@@ -118,25 +117,21 @@ const SharedKeys& shared_keys() {
   return keys;
 }
 
-const Declaration* find_rule(const Object& name) {
-  const std::string wanted = name.str();
+const Declaration* find_rule(const std::string& name) {
   for (const Declaration& rule : declarations()) {
-    if (wanted == rule.name) return &rule;
-    if (rule.otherwise && wanted == rule.otherwise->name) return rule.otherwise.get();
+    if (name == rule.info.name) return &rule;
+    if (rule.otherwise && name == rule.otherwise->info.name) return rule.otherwise.get();
   }
-  Label{"rule"}.refuse("a name from the list of rules", name.repr());
+  Label{"rule"}.refuse("a name from the list of rules", name);
 }
 
-std::string describe_rules() {
+Object describe_rules() {
   const SharedKeys& keys = shared_keys();
-  return json({{"rules", json_list(declarations())},
-               {"block_size", std::to_string(kBlockSize)},
-               {"matrix_parts", std::to_string(kMostMatrixParts)},
-               {"step", json(keys.step)},
-               {"residual", json(keys.residual)},
-               {"average", json(keys.average)},
-               {"repeats", json(keys.repeats)},
-               {"block_layout", json(keys.block_layout)}});
+  const Object rules = Object::tuple(declarations(), [](auto& rule) { return describe(rule); });
+  return Object::of("{sOsisisisOsOsO}", "rules", rules.raw(), "block_size", kBlockSize,
+                    "matrix_parts", kMostMatrixParts, "sum_words", kMostSums + 1, "step",
+                    keys.step.object, "repeats", keys.repeats.object, "block_layout",
+                    keys.block_layout.object);
 }
 
 }  // namespace fused_optim::host

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/settings.h"
+#include "core/job.h"
 #include "python.h"
 
 namespace fused_optim::host {
@@ -16,37 +16,45 @@ struct DeclaredOption : Option {
   int elements;       // of its sequence
 };
 
+// A `When`, by the places of its option and its choice.
+struct Condition {
+  static constexpr int kAlways = -1, kNever = -2, kAnyChoice = -1;
+  int option = kAlways, choice = kAnyChoice;
+};
+
 struct DeclaredState : State {
-  // In 8 bits a state has other keys, so that no other optimizer takes its codes for values.
+  Condition condition;
+  int array;  // its place in a job
+  // In 8 bits a moment has other keys, so that no other optimizer takes its codes for values.
   Name values, codes, scales;
 };
 
-// The keys of a parameter's state that belong to no rule.
+// The keys of a parameter's state that no table lists.
 struct SharedKeys {
-  Name step{"step"}, residual{"residual"}, average{"ema"}, block_layout{"block_layout"};
-  Name repeats{"repeats"};
+  Name step{"step"}, block_layout{"block_layout"}, repeats{"repeats"};
 };
 const SharedKeys& shared_keys();
 
 struct Declaration {
-  int index;  // of its kernels, in the list of rules
-  const char* name;
-  bool by_rows;
+  const RuleInfo& info;
+  int slot;                             // of its kernels
   std::vector<DeclaredOption> options;  // the shared ones, and then the rule's own
-  std::vector<DeclaredState> states;
+  std::vector<DeclaredState> states;    // the rule's own, and then the shared ones
+  Condition has_first_stage;            // if it has more than one
   std::optional<Name> skips_with;
-  std::optional<Name> last_state_with;  // the option that an optional state depends on
-  int per_row_option = -1;  // the one that gives the last moment a single value for each row
-  int second_pass = -1;     // in the list of rules
   // A group that turns `only_with` off is stepped by `otherwise`.
-  std::optional<Name> only_with{};
-  std::unique_ptr<Declaration> otherwise{};
+  std::optional<Name> only_with;
+  std::unique_ptr<Declaration> otherwise;
+
+  Stage::Kind first_stage() const { return info.stages[0].kind; }
+  const DeclaredState& residual() const { return states[states.size() - 2]; }
+  const DeclaredState& average() const { return states.back(); }
 };
 
 // Never null. gcc would take a reference for one into the argument, and warn.
-const Declaration* find_rule(const Object& name);
+const Declaration* find_rule(const std::string& name);
 
-// All declarations and the constants of the formats, as JSON.
-std::string describe_rules();
+// All declarations and the constants of the formats, as _rules.py reads them.
+Object describe_rules();
 
 }  // namespace fused_optim::host

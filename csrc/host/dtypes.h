@@ -1,4 +1,4 @@
-// From a parameter's dtypes and options to the format that serves it.
+// The dtype of each state, and from a parameter's dtypes the format that serves it.
 #pragma once
 
 #include "request.h"
@@ -8,23 +8,27 @@ namespace fused_optim::host {
 // Refuses a tensor that is not floating point or complex.
 StorageId storage_of(const Tensor& tensor);
 
-StorageId weight_storage(const Tensor& param, const Group& group);
+StorageId weight_storage(const Tensor& param, Precision precision);
+
+// What an optimizer makes that state of, beside this parameter. Python asks for it too.
+int32_t dtype_for(const State& state, const Tensor& param, Precision precision);
 
 // Refuses a moment that this parameter cannot have, or that is not what its group asks for.
-StorageId moment_storage(const Tensor& moment, const Tensor& param, const Group& group,
-                         const Request& request);
+StorageId moment_storage(const State& state, const Tensor& moment, const Tensor& param,
+                         Precision precision, const Request& request);
 
 // Float32, or a complex number of two, as `tensor` is real or complex.
 inline int32_t widened_dtype(const Tensor& tensor) {
   return tensor.is_complex() ? kTorch.complex64 : kTorch.float32;
 }
 
-// Refuses a gradient that this kernel cannot read.
-bool is_narrow_grad(const Tensor& grad, const Tensor& param, KernelId kernel);
+inline int32_t arithmetic_dtype(const Tensor& param) {
+  return real_dtype(param.dtype) == kTorch.float64 ? kTorch.float64 : kTorch.float32;
+}
 
-void expect_built(KernelId kernel, const Tensor& param);
+// Refuses a format that the rule lacks. Gives the 16-bit gradient that its kernel can read.
+StorageId expect_built(KernelId kernel, const Tensor& param);
 
-// Whether the format rounds stochastically.
-bool is_noisy(FormatId format);
+StorageId grad_storage(const Tensor& grad, const Tensor& param, KernelId kernel);
 
 }  // namespace fused_optim::host

@@ -3,6 +3,7 @@
 #include "backends.h"
 #include "blocks.h"
 #include "cpu/backend.h"
+#include "dtypes.h"
 #include "matrices.h"
 #include "norm.h"
 #include "step.h"
@@ -10,34 +11,49 @@
 namespace fused_optim::host {
 namespace {
 
-Object text(const std::string& value) { return Object::owned(Py_BuildValue("s", value.c_str())); }
-Object truth(bool value) { return Object::borrowed(value ? &_Py_TrueStruct : &_Py_FalseStruct); }
-
-// (facts) -> the declarations as JSON
+// (facts) -> the declarations
 Object start(const Object& arguments) {
   bind_to_torch(arguments[0]);
-  return text(describe_rules());
+  return describe_rules();
 }
 
-// (request) -> whether it was stepped. A live request that is not ready as it stands is left to
-// Python, which repairs it or comes back with columns for the error.
-Object step(const Object& arguments) {
-  Request request(arguments[0]);
+// _step/request.py says what each means.
+enum Outcome { kStepped, kHasSubclass, kNeedsState };
+
+Outcome try_step(Request& request) {
   std::optional<Step> validated;
   try {
-    if (!request.gather()) return truth(false);
+    if (!request.gather()) return kHasSubclass;
     // The norm comes first, so that a GPU works on it while the states are validated.
     request.measure();
     validated.emplace(request);
-  } catch (const Error&) {
-    if (request.is_live()) return truth(false);
+  } catch (const NotPlain&) {
+    return kHasSubclass;
+  } catch (const Unfit&) {
+    if (request.may_fit) return kNeedsState;
     throw;
   }
-  if (request.rehearses) return truth(true);
-  // After this only a rule with two passes runs Python code, and it holds Ctrl-C back meanwhile.
+  if (request.rehearses) return kStepped;
+  // After this Python runs only between stages, and it holds Ctrl-C back meanwhile.
   request.commit();
   validated->run();
-  return truth(true);
+  return kStepped;
+}
+
+// (request) -> its outcome
+Object step(const Object& arguments) {
+  Request request(arguments[0]);
+  return Object::of("i", try_step(request));
+}
+
+// (rule, a parameter, is_stochastic, master_weights, state_dtype's place) -> each state's dtype
+Object state_dtypes(const Object& arguments) {
+  const Tensor param(expect_tensor(arguments[1], {"param"}), {"param"});
+  const Precision precision{arguments[2].is_true(), arguments[3].is_true(),
+                            StateDtype(arguments[4].integer())};
+  return Object::tuple(find_rule(arguments[0].str())->states, [&](const State& state) {
+    return Object::of("s", dtype_name(dtype_for(state, param, precision)).c_str());
+  });
 }
 
 // (grads, grad_scale, name_tensor) -> the norm. A gradient that is None is left out.
@@ -57,13 +73,13 @@ Object norm(const Object& arguments) {
 // (rule, group) -> None, unless it refuses an option
 Object check_group(const Object& arguments) {
   Claims claims(false);
-  GroupReader(*find_rule(arguments[0]), claims).read(arguments[1], {""});
+  GroupReader(*find_rule(arguments[0].str()), claims).read(arguments[1], {""});
   return Object::none();
 }
 
 // (rule, values, codes, scales, block_size, packs) -> None
 Object convert(const Object& arguments) {
-  convert_blocks(*find_rule(arguments[0]), arguments[1], arguments[2], arguments[3],
+  convert_blocks(*find_rule(arguments[0].str()), arguments[1], arguments[2], arguments[3],
                  arguments[4].integer(), arguments[5].is_true());
   return Object::none();
 }
@@ -107,7 +123,7 @@ Object unpin_memory(const Object& arguments) {
 // () -> its name
 Object cpu_instruction_set(const Object&) {
   require_backend(Device::cpu());
-  return text(cpu::instruction_set());
+  return Object::of("s", cpu::instruction_set());
 }
 
 template <Object (*Function)(const Object&)>
@@ -129,6 +145,7 @@ int64_t entry_point_address(const std::string& name) {
   const std::pair<const char*, PyObject* (*)(PyObject*)> entry_points[] = {
       {"start", guarded<start>},
       {"step", guarded<step>},
+      {"state_dtypes", guarded<state_dtypes>},
       {"norm", guarded<norm>},
       {"check_group", guarded<check_group>},
       {"convert_blocks", guarded<convert>},

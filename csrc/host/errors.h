@@ -11,6 +11,10 @@ struct Error {
   PyObject* type = PyExc_RuntimeError;
 };
 
+// Python can mend these two, so a step reports them by its result while Python may still try.
+struct NotPlain : Error {};  // a tensor of a subclass
+struct Unfit : Error {};     // a state that is missing, or is not what its group's options ask for
+
 // What a message calls a tensor or an option. The caller has the words: a function says
 // "grads[3]", where a class says "grad of parameter 'head.weight' of group 1".
 struct Label {

@@ -1,5 +1,7 @@
 #include "group.h"
 
+#include <algorithm>
+
 namespace fused_optim::host {
 namespace {
 
@@ -44,7 +46,7 @@ Given read_option(const Object& value, const DeclaredOption& option, const Label
   }
   if (option.type == Option::kSwitch) return {double(read_switch(value, label))};
   if (option.type == Option::kChoice) return {double(read_choice(value, option, label))};
-  if (option.type == Option::kOptionalNumber && !value) return {};
+  if (option.type == Option::kOptionalNumber && !value) return {.is_absent = true};
   if (option.element < 0) return read_number(value, label, &option.range, claims);
   return read_number(read_element(value, option, blank), label, &option.range, claims);
 }
@@ -56,18 +58,19 @@ bool is_turned_on(const Object& dict, const Name& key, const Label& blank) {
   return (is_tensor(value) || read_switch(value, labelled(blank, key.text)));
 }
 
-bool has_last_state(const Declaration& rule, const Object& dict, const Label& blank) {
-  if (!rule.last_state_with) return true;
-  const char* choice = rule.states.back().only_choice;
-  return choice ? dict.find(*rule.last_state_with).str() == choice
-                : is_turned_on(dict, *rule.last_state_with, blank);
-}
-
 [[noreturn]] void refuse_not_built(const Label& label, const std::string& for_what) {
   throw Error{label.text() + " is not built for " + for_what, PyExc_ValueError};
 }
 
 }  // namespace
+
+bool Group::holds(Condition condition) const {
+  if (condition.option < 0) return condition.option == Condition::kAlways;
+  const Given& given = options[condition.option];
+  if (condition.choice != Condition::kAnyChoice) return given.value == condition.choice;
+  const bool is_optional = rule->options[condition.option].type == Option::kOptionalNumber;
+  return is_optional ? !given.is_absent : given.may_be_nonzero();
+}
 
 const Group& GroupReader::read(const Object& dict, const Label& blank) {
   static const Name kSeed("seed"), kLrScale("lr_scale"), kOffload("offload");
@@ -82,12 +85,15 @@ const Group& GroupReader::read(const Object& dict, const Label& blank) {
   }
   const Object seed = dict.find(kSeed);
   last_.seed = seed ? seed.integer() : 0;
-  last_.averages = bool(last_values_[kEmaDecay]);
   last_.offloads = is_turned_on(dict, kOffload, blank);
-  last_.states = int(rule.states.size()) - !has_last_state(rule, dict, blank);
-  if (rule.by_rows) {
-    last_.has_row_squares =
-        rule.per_row_option >= 0 && last_.options[rule.per_row_option].value != 0;
+  last_.averages = last_.holds(rule.average().condition);
+  last_.precision = {Rounding(last_.options[kRounding].value) == Rounding::kStochastic,
+                     last_.is_on(kMasterWeights), StateDtype(last_.options[kStateDtype].value)};
+  last_.states = 0;
+  for (size_t k = 0; k < rule.states.size(); ++k)
+    last_.states |= last_.holds(rule.states[k].condition) << k;
+  last_.first_stage = last_.holds(rule.has_first_stage) ? rule.first_stage() : Stage::kApply;
+  if (rule.info.by_rows) {
     // timm's schedulers keep a number under this key, and apply it themselves.
     const Object scale = dict.find(kLrScale);
     last_.lr_scale = is_tensor(scale) ? scale : Object();
@@ -110,12 +116,13 @@ void GroupReader::choose_rule(const Object& dict, const Label& blank) {
 void GroupReader::refuse_what_is_not_built(const Object& dict, const Label& blank) const {
   const Declaration& rule = *last_.rule;
   static const std::string kForDenseRules[] = {"ema_decay", "offload", "state_dtype=torch.int8"};
-  const bool are_on[] = {last_.averages, last_.offloads, last_.state_dtype() == StateDtype::kInt8};
-  for (size_t i = 0; rule.by_rows && i < std::size(are_on); ++i) {
-    if (are_on[i]) refuse_not_built(labelled(blank, kForDenseRules[i]), rule.name);
+  const bool are_on[] = {last_.averages, last_.offloads,
+                         last_.precision.state_dtype == StateDtype::kInt8};
+  for (size_t i = 0; rule.info.by_rows && i < std::size(are_on); ++i) {
+    if (are_on[i]) refuse_not_built(labelled(blank, kForDenseRules[i]), rule.info.name);
   }
   // Rounding a block anew would move the elements that are to stay.
-  if (last_.state_dtype() == StateDtype::kInt8 && rule.skips_with &&
+  if (last_.precision.state_dtype == StateDtype::kInt8 && rule.skips_with &&
       is_turned_on(dict, *rule.skips_with, blank)) {
     refuse_not_built(labelled(blank, rule.skips_with->text), "state_dtype=torch.int8");
   }
@@ -129,7 +136,7 @@ void Group::read_step(const Object& dict, Label blank, Claims& claims) {
 Settings Group::settings_on(Device device, Staging& staging) const {
   Settings settings;
   memset(&settings, 0, sizeof(settings));  // a GPU is sent the bytes that differ, padding included
-  for (int index = 0; index < kMostSettings; ++index) {
+  for (int index = 0; index < int(rule->options.size()); ++index) {
     const Given& given = options[index];
     settings.set(index, given.tensor ? number_on(device, given, staging) : Number::of(given.value));
   }

@@ -6,15 +6,18 @@
 
 namespace fused_optim::host {
 
+struct Precision {
+  bool is_stochastic, master_weights;
+  StateDtype state_dtype;
+};
+
 struct Group {
   // For a function that is told the step, and has no counters.
   void read_step(const Object& dict, Label blank, Claims& claims);
 
   bool is_on(SharedOption option) const { return options[option].may_be_nonzero(); }
   bool needs_norm() const { return is_on(kMaxGradNorm) || is_on(kSkipNonfinite); }
-  bool has_two_passes() const { return rule->second_pass >= 0; }
-  bool is_stochastic() const { return Rounding(options[kRounding].value) == Rounding::kStochastic; }
-  StateDtype state_dtype() const { return StateDtype(options[kStateDtype].value); }
+  bool holds(Condition condition) const;
 
   Settings settings_on(Device device, Staging& staging) const;
 
@@ -22,10 +25,11 @@ struct Group {
   Given options[kMostSettings];  // a switch is 0 or 1, and a choice its index
   Given step;
   uint64_t seed = 0;
-  int states = 0;  // how many of the rule's are in use
+  Precision precision{};
+  uint32_t states = 0;  // a bit for each of the rule's that is in use
+  Stage::Kind first_stage{};
   bool averages = false;
   bool offloads = false;
-  bool has_row_squares = false;
   Object lr_scale;
 };
 

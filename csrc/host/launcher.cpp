@@ -1,5 +1,7 @@
 #include "launcher.h"
 
+#include <algorithm>
+
 namespace fused_optim::host {
 namespace {
 
@@ -19,6 +21,7 @@ bool Launcher::has_batch_for(KernelId kernel) const {
 void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
                    std::vector<ArrayCopy>& copies, size_t more) {
   states_travel_ |= job.state_travels;
+  if (kernel.stage == Stage::kMeasure) measured_elements_ += job.size;
   if (!copies.empty()) {
     const int64_t bytes = bytes_of(copies);
     buffer_bytes_ = std::max(buffer_bytes_, bytes);
@@ -45,7 +48,7 @@ void Launcher::reserve(const Job& job, const std::vector<ArrayCopy>& copies) {
 void Launcher::allocate() {
   size_t most_jobs = std::max(copied_.size(), reserved_jobs_);
   for (const Batch& batch : batches_) most_jobs = std::max(most_jobs, batch.jobs.size());
-  workspace_ = step_workspace(device, most_jobs, states_travel_);
+  workspace_ = step_workspace(device, most_jobs, measured_elements_, states_travel_);
   if (buffer_bytes_ > 0) buffer_ = allocate_bytes(buffer_bytes_, device);
 }
 

@@ -48,6 +48,7 @@ class Launcher {
   std::vector<Batch> batches_;
   std::vector<CopiedJob> copied_;
   size_t reserved_jobs_ = 0;
+  int64_t measured_elements_ = 0;
   int64_t buffer_bytes_ = 0;
   bool states_travel_ = false;
   Workspace workspace_;

@@ -1,5 +1,6 @@
 #include "memo.h"
 
+#include <algorithm>
 #include <mutex>
 
 namespace fused_optim::host {
@@ -42,13 +43,12 @@ Memo::~Memo() {
 Memo::Circumstances Memo::circumstances_of(const Parameter& parameter) const {
   const Group& group = parameter.group;
   uint64_t options = 0;
-  for (const int option : {group.rule->index, group.states, int(group.state_dtype())}) {
-    options = options << 8 | option;
+  for (const int option : {group.rule->slot, int(group.states), int(group.precision.state_dtype)}) {
+    options = options << 16 | option;
   }
-  for (const bool option :
-       {group.averages, group.offloads, group.is_on(kMasterWeights), group.is_stochastic(),
-        request_.unscales, request_.allows_narrow_states, request_.has_counters(),
-        parameter.grad && parameter.grad->lazy}) {
+  for (const bool option : {group.offloads, group.precision.is_stochastic, request_.unscales,
+                            request_.allows_narrow_states, request_.has_counters(),
+                            parameter.grad && parameter.grad->lazy}) {
     options = options << 1 | option;
   }
   if (!parameter.grad) return {options, group.seed, uint64_t(parameter.position), ~0ull, 0};
@@ -69,7 +69,7 @@ bool Memo::finds_the_same_keys() {
   for (size_t index = 0, key = 0, count = memo.parameters.size(); index < count; ++index) {
     const Parameter& parameter = request_.parameters[index];
     __builtin_prefetch(memo.parameters[std::min(index + kParametersAhead, count - 1)].entry);
-    request_.visit(parameter);
+    if (!request_.visit(parameter)) return false;
     tensors_.push_back(parameter.param);
     for (; key < memo.parameters[index].keys_end; ++key) {
       __builtin_prefetch(memo.keys[std::min(key + kKeysAhead, memo.keys.size() - 1)].object);

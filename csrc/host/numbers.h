@@ -12,6 +12,7 @@ struct Given {
   double value = 0;
   const Tensor* tensor = nullptr;
   const Range* range = nullptr;  // null admits everything
+  bool is_absent = false;        // an optional number that is None
 
   bool may_be_nonzero() const { return tensor || value != 0; }
 };

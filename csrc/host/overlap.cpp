@@ -1,7 +1,6 @@
 #include "overlap.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace fused_optim::host {
 namespace {
@@ -137,25 +136,6 @@ void check_interleaved(const Claim* claims, size_t count) {
   sweep(intervals);
 }
 
-// A radix sort: std::sort would take a fifth of the time of validating a step.
-std::vector<Claim> sort_by_address(std::vector<Claim> claims) {
-  constexpr int kDigitBits = 9;
-  constexpr uint32_t kDigits = 1 << kDigitBits;
-  std::vector<Claim> sorted(claims.size());
-  uint64_t unsorted_bits = 0;
-  for (const Claim& claim : claims) unsorted_bits |= claim.begin ^ claims[0].begin;
-  while (unsorted_bits != 0) {
-    const int shift = __builtin_ctzll(unsorted_bits);
-    unsorted_bits &= ~(uint64_t(kDigits - 1) << shift);
-    uint32_t starts[kDigits + 1] = {};
-    for (const Claim& claim : claims) ++starts[(claim.begin >> shift) % kDigits + 1];
-    std::partial_sum(starts, starts + kDigits, starts);
-    for (const Claim& claim : claims) sorted[starts[(claim.begin >> shift) % kDigits]++] = claim;
-    claims.swap(sorted);
-  }
-  return claims;
-}
-
 // Returns whether no written range meets any other range at all.
 bool check_sorted(const std::vector<Claim>& claims) {
   bool all_apart = true;
@@ -186,7 +166,8 @@ void OverlapCheck::refuse_self_overlap(const Tensor& tensor) {
 }
 
 std::optional<WrittenRanges> OverlapCheck::finish() const {
-  const std::vector<Claim> sorted = sort_by_address(claims_);
+  std::vector<Claim> sorted = claims_;
+  std::ranges::stable_sort(sorted, {}, &Claim::begin);
   if (!check_sorted(sorted)) return std::nullopt;
   WrittenRanges written;
   for (const Claim& claim : sorted) {

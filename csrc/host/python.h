@@ -81,6 +81,19 @@ class Object {
     if (raw) Py_IncRef(raw);
     return Object(raw);
   }
+  // As Py_BuildValue. Several values make a tuple.
+  template <class... Values>
+  static Object of(const char* format, Values... values) {
+    return owned(Py_BuildValue(format, values...));
+  }
+  // Of what `convert` makes of each item.
+  template <class Items, class Convert>
+  static Object tuple(const Items& items, Convert convert) {
+    Object made = owned(PyTuple_New(items.size()));
+    ptrdiff_t size = 0;
+    for (const auto& item : items) PyTuple_SetItem(made.raw(), size++, convert(item).release());
+    return made;
+  }
   static Object none() { return borrowed(&_Py_NoneStruct); }
 
   explicit operator bool() const { return raw_ && raw_ != &_Py_NoneStruct; }

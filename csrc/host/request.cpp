@@ -1,5 +1,7 @@
 #include "request.h"
 
+#include <algorithm>
+
 #include "norm.h"
 
 namespace fused_optim::host {
@@ -11,8 +13,9 @@ struct Names {
   Name narrow_states{"narrow_states"}, name_tensor{"name_tensor"}, name_option{"name_option"};
   Name commit{"commit"}, params{"params"}, param{"param"}, grad{"grad"}, noise_id{"noise_id"};
   Name clone{"clone"}, entry{"entry"}, check{"check"}, to_dense{"to_dense"};
-  Name spread_over_a_row{"spread_over_a_row"}, stages{"stages"}, rehearses{"rehearses"},
-      only{"only"};
+  Name spread_over_a_row{"spread_over_a_row"}, waves{"waves"}, new_sums{"new_sums"},
+      add_up_over_ranks{"add_up_over_ranks"}, may_fit{"may_fit"}, rehearses{"rehearses"},
+      only{"only"}, shardings{"shardings"};
 };
 
 const Names& names() {
@@ -23,11 +26,12 @@ const Names& names() {
 }  // namespace
 
 Request::Request(const Object& request)
-    : rule(*find_rule(request.attribute(names().rule))),
+    : rule(*find_rule(request.attribute(names().rule).str())),
       claims(!request.attribute(names().columns)),
       unscales(request.attribute(names().grad_scale)),
       allows_narrow_states(request.attribute(names().narrow_states).is_true()),
       rehearses(request.attribute(names().rehearses).is_true()),
+      may_fit(request.attribute(names().may_fit).is_true()),
       request_(request),
       columns_(request.attribute(names().columns)),
       state_(request.attribute(names().state)),
@@ -73,7 +77,8 @@ bool Request::gather() {
   const Object only = request_.attribute(name.only);
   std::vector<bool> is_due(params.size(), !only);
   for (int64_t i = 0, count = only ? only.size() : 0; i < count; ++i) {
-    if (const uint64_t position = only[i].integer(); position < params.size()) is_due[position] = true;
+    if (const uint64_t position = only[i].integer(); position < params.size())
+      is_due[position] = true;
   }
 
   norm_ = request_.attribute(name.grad_norm);
@@ -113,10 +118,11 @@ bool Request::take_shards(Object& param, Object& grad) {
 void Request::add_parameter(int64_t position, const Group& group, Object param, Object grad) {
   const Label name = label("grad", position);
   TensorObject tensor = claims.expect(std::move(grad), name);
-  const Object mask = rule.by_rows ? mask_of(position, group) : Object();
+  const Object mask = rule.info.by_rows ? mask_of(position, group) : Object();
   const Label owner = label("param", position);
   if (is_sparse(tensor)) {
-    if (!rule.by_rows) name.refuse("a dense tensor", "a sparse one; SelectiveAdam steps those");
+    if (!rule.info.by_rows)
+      name.refuse("a dense tensor", "a sparse one; SelectiveAdam steps those");
     if (mask.raw() != &_Py_TrueStruct) {
       const auto [rows, values] =
           row_gradients_.of_sparse(tensor.object(), mask, mask && measures(), name, owner);
@@ -130,16 +136,17 @@ void Request::add_parameter(int64_t position, const Group& group, Object param, 
   if (held->lazy && !(unscales && held->data)) {
     held = &claims.hold(TensorObject(held->source.object().call(names().clone)), name);
   }
-  const Rows* rows =
-      rule.by_rows ? &rows_.emplace_back(row_gradients_.of_dense(*held, mask, owner)) : nullptr;
+  const Rows* rows = rule.info.by_rows
+                         ? &rows_.emplace_back(row_gradients_.of_dense(*held, mask, owner))
+                         : nullptr;
   parameters.push_back({position, group, std::move(param), held, rows});
 }
 
 bool Request::has_average(int64_t position, const Object& param) {
   if (!param) return false;
-  if (!has_entries()) return bool(cell(shared_keys().average, position));
+  if (!has_entries()) return bool(cell(rule.average().values, position));
   const Object entry = entries_ ? entries_[position] : state_.find(param.raw());
-  return entry.is_a(&PyDict_Type) && entry.find(shared_keys().average);
+  return entry.is_a(&PyDict_Type) && entry.find(rule.average().values);
 }
 
 bool Request::measures() const {
@@ -161,13 +168,13 @@ void Request::measure() {
   grad_norm = read_number(norm_, {"grad_norm"}, nullptr, claims);
 }
 
-void Request::visit(const Parameter& parameter) {
+bool Request::visit(const Parameter& parameter) {
   if (parameter.position <= visited_) next_entry_ = 0;
   visited_ = parameter.position;
   asked_keys_.clear();
-  if (!has_entries()) return;
+  if (!has_entries()) return true;
   entry_ = entries_ ? entries_[visited_] : find_entry(parameter.param);
-  if (!entry_.is_a(&PyDict_Type)) label("state", visited_).refuse("a dict", entry_.type_name());
+  return entry_.is_a(&PyDict_Type);
 }
 
 Object Request::find_entry(const Object& param) {
@@ -202,8 +209,7 @@ Object Request::mask_of(int64_t position, const Group& group) const {
 }
 
 const Tensor& Request::spread_over_a_row(const Object& lr_scale, const Parameter& parameter) {
-  const Object name =
-      Object::owned(Py_BuildValue("s", label("lr_scale", parameter.position).text().c_str()));
+  const Object name = Object::of("s", label("lr_scale", parameter.position).text().c_str());
   const Object row = request_.call(names().spread_over_a_row, lr_scale, parameter.param, name);
   return claims.claim(row, label("lr_scale", parameter.position), false);
 }
@@ -218,8 +224,25 @@ Object Request::cell(const Name& key, int64_t position) const {
   return column ? column[position] : Object();
 }
 
-Object Request::stages(const Object& positions, const Object& copied) const {
-  return request_.call(names().stages, positions, copied);
+double* Request::sums_of(const Parameter& parameter, Device device) {
+  auto own = std::ranges::find(sums_, device, &Tensor::device);
+  if (own == sums_.end()) {
+    const Object made = request_.call(names().new_sums, parameter.param);
+    own = sums_.insert(own, &claims.hold(claims.expect(made, {"sums"}), {"sums"}));
+  }
+  const int64_t first = parameter.position * (kMostSums + 1);
+  (*own)->expect_room(kTorch.float64, device, kMostSums + 1, first);
+  return reinterpret_cast<double*>((*own)->data) + first;
+}
+
+// Python that runs here could be interrupted, so it holds Ctrl-C back if it has shardings.
+void Request::add_up_over_ranks() const {
+  const Object shardings = request_.attribute(names().shardings);
+  if (shardings && shardings.is_true()) request_.call(names().add_up_over_ranks);
+}
+
+Object Request::waves(const Object& positions, const Object& copied) const {
+  return request_.call(names().waves, positions, copied);
 }
 
 void Request::commit() const {

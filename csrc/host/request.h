@@ -20,7 +20,8 @@ struct Parameter {
   const Tensor* grad;  // of a sparse one, its rows; null if the parameter is idle
   const Rows* rows;    // null unless the rule goes by rows
 
-  bool has_two_passes() const { return grad && group.has_two_passes(); }
+  // The row traversal runs all of its stages itself.
+  Stage::Kind first_stage() const { return grad && !rows ? group.first_stage : Stage::kApply; }
 };
 
 class Request {
@@ -39,7 +40,8 @@ class Request {
   void measure();
 
   // Makes `state` look at this parameter's. That is quickest in their order.
-  void visit(const Parameter& parameter);
+  // False if it has no dict of states.
+  [[nodiscard]] bool visit(const Parameter& parameter);
   // No object if the parameter has none.
   Object state(const Name& key);
   // The keys that `state` was asked for since the last visit began.
@@ -58,9 +60,12 @@ class Request {
     return {key, tensor_namer_.raw(), position};
   }
 
-  // An iterator over the stages of a rule with two passes, for the parameters at these positions.
+  // Zeros, where a Measure stage leaves the parameter's sums.
+  double* sums_of(const Parameter& parameter, Device device);
+  void add_up_over_ranks() const;
+  // An iterator that does the work of an External stage, for the parameters at these positions.
   // Those among `copied` can only be stepped whole.
-  Object stages(const Object& positions, const Object& copied) const;
+  Object waves(const Object& positions, const Object& copied) const;
 
   // Tells Python that the step is valid and about to run.
   void commit() const;
@@ -74,6 +79,8 @@ class Request {
   const bool allows_narrow_states;
   // Only validates, before there are gradients. Each parameter stands in for its own.
   const bool rehearses;
+  // Whether Python would still make or convert a state that does not fit.
+  const bool may_fit;
 
  private:
   void add_parameter(int64_t position, const Group& group, Object param, Object grad);
@@ -91,6 +98,7 @@ class Request {
   RowGradients row_gradients_{request_, claims};
   std::deque<Rows> rows_;
   Object norm_;
+  std::vector<const Tensor*> sums_;  // for each device
   int64_t visited_ = 0;
   Object entry_;
   std::vector<const Name*> asked_keys_;

@@ -1,8 +1,9 @@
 #include "step.h"
 
+#include <algorithm>
+
 #include "backends.h"
 #include "core/plan.h"
-#include "core/slices.h"
 #include "dtypes.h"
 
 namespace fused_optim::host {
@@ -19,16 +20,12 @@ const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by
   return !by_rows || rows_outermost ? model.strides : nullptr;
 }
 
-KernelId without_moments(int rule, StorageId weights) {
-  return {rule, 0, {weights, weights == StorageId::kFloat64 ? weights : StorageId::kFloat32}};
-}
-
 }  // namespace
 
 Step::Step(Request& request) : request_(request), rule_(request.rule), memo_(request) {
   const bool is_known = !request.rehearses && memo_.still_holds();
   is_known ? recall_jobs() : validate_jobs();
-  if (rule_.second_pass >= 0) passes_.prepare(request);
+  stages_.prepare();
   if (request.rehearses) return;
   for (DeviceWork& work : work_) work.launcher.allocate();
   // Counters on the host must know whether the step is skipped, even if that means waiting.
@@ -44,17 +41,12 @@ void Step::validate_jobs() {
 }
 
 void Step::recall_jobs() {
-  std::vector<ArrayCopy> no_copies;
   for (size_t index = 0, count = request_.parameters.size(); index < count; ++index) {
     const Memo::Item& item = memo_.item(index);
     const Parameter& parameter = request_.parameters[index];
     DeviceWork& work = work_for(item.device, parameter.group);
-    if (parameter.has_two_passes()) {
-      passes_.add(parameter, work.launcher, item.kernel, item.job, work.settings, {}, nullptr,
-                  nullptr);
-    } else {
-      work.launcher.add(item.kernel, item.job, work.settings, no_copies, count - 1 - index);
-    }
+    stages_.add(parameter, {work.launcher, item.kernel, item.job, work.settings},
+                count - 1 - index);
   }
 }
 
@@ -66,14 +58,13 @@ void Step::run() {
       if (work.launcher.device.is_cpu() == on_cpu) work.launcher.run();
     }
   }
-  passes_.run();
+  stages_.run();
   for (const HostCounter& counter : host_counters_) {
     if (!is_skipped(*counter.settings, host_controls_)) *counter.value = next_step(*counter.value);
   }
 }
 
 void Step::add_parameter(const Parameter& parameter, size_t more) {
-  request_.visit(parameter);
   const Tensor& param =
       request_.claims.claim(parameter.param, request_.label("param", parameter.position), true);
   param.expect_updatable();
@@ -81,58 +72,83 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
               {},        {}};
   draft.job.size = param.numel * (param.is_complex() ? 2 : 1);
   draft.job.aligned = true;
-  draft.job.state_travels =
-      parameter.group.offloads && !param.device.is_cpu() && draft.job.size >= kShortestTraveller;
+  draft.job.state_on_host = parameter.group.offloads && !param.device.is_cpu();
+  draft.job.state_travels = draft.job.state_on_host && draft.job.size >= kShortestTraveller;
   draft.job.is_idle = !parameter.grad;
+  draft.job.stage = Stage::kApply;
+  draft.job.ends_step = !draft.job.is_idle;
 
-  draft.job.is_idle ? add_idle_weights(draft) : add_weights_and_moments(draft);
-  if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, param);
-  if (draft.kernel.format.state == StorageId::kInt8Blocks) add_scales(draft);
-  if (param.dtype == kTorch.bfloat16) add_residual(draft);
-  if (parameter.group.averages) add_average(draft);
-  if (rule_.by_rows) add_rows(draft);
-  if (parameter.grad && !request_.rehearses) add_grad(draft);
-  if (rule_.by_rows && !draft.copies.empty()) leave_views_in_place(draft);
-  request_.has_counters() ? add_counter(draft) : add_given_step(draft);
-  if (is_noisy(draft.kernel.format)) {
-    draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
+  try {
+    add_states(draft);
+  } catch (const NotPlain&) {
+    throw;
+  } catch (const Error& error) {
+    throw Unfit{error};
   }
   if (request_.rehearses) return;
-  const bool has_two_passes = parameter.has_two_passes();
-  const bool needs_copies = !draft.copies.empty() || (has_two_passes && draft.strides);
+  if (parameter.grad) add_grad(draft);
+  if (rule_.info.by_rows && !draft.copies.empty()) leave_views_in_place(draft);
+  if (draft.kernel.format.draws_noise()) {
+    draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
+  }
+  const bool is_external = parameter.first_stage() == Stage::kExternal;
+  const bool needs_copies = !draft.copies.empty() || (is_external && draft.strides);
+  const bool has_own_counter = draft.job.counts_steps || draft.job.step_source != Source::kValue;
   // Copies and masks are made anew at every step, and a step that is given may differ.
-  const bool has_own_counter = request_.has_counters() && (draft.job.counts_steps || draft.job.step_source != Source::kValue);
-  if (!needs_copies && !rule_.by_rows && has_own_counter) {
+  if (!needs_copies && !rule_.info.by_rows && request_.has_counters() && has_own_counter) {
     memo_.add(parameter, {param.device, draft.kernel, draft.job}, draft.block_layout);
   }
-  DeviceWork& work = draft.work;
-  if (has_two_passes) {
-    passes_.add(parameter, work.launcher, draft.kernel, draft.job, work.settings, draft.copies,
-                &param, draft.strides);
-  } else {
-    work.launcher.add(draft.kernel, draft.job, work.settings, draft.copies, more);
+  stages_.add(parameter,
+              {draft.work.launcher, draft.kernel, draft.job, draft.work.settings,
+               std::move(draft.copies), &param, draft.strides},
+              more);
+}
+
+void Step::add_states(Draft& draft) {
+  const Group& group = draft.parameter.group;
+  if (!request_.visit(draft.parameter)) {
+    request_.label("state", draft.parameter.position).refuse("a dict", "something else");
   }
+  draft.job.is_idle ? add_idle_weights(draft) : add_weights_and_moments(draft);
+  draft.job.format = draft.kernel.format;
+  if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, draft.param);
+  if (draft.kernel.format.state == StorageId::kInt8Blocks) add_scales(draft);
+  if (rule_.info.by_rows) add_rows(draft);
+
+  const std::vector<DeclaredState>& states = group.rule->states;
+  const size_t first = draft.job.is_idle ? states.size() - kSharedStates.size() : 0;
+  for (size_t k = first; k < states.size(); ++k) {
+    const bool is_residual = states[k].kind == State::kLowBits;
+    if (states[k].is_moment() || (is_residual && draft.param.dtype != kTorch.bfloat16)) continue;
+    if (group.states >> k & 1) {
+      add_state(draft, states[k]);
+    } else if (is_residual) {
+      // It would go stale, and corrupt the weight if master weights were turned on again.
+      expect_no_state(draft, states[k].values, "none without master_weights");
+    }
+  }
+  request_.has_counters() ? add_counter(draft) : add_given_step(draft);
 }
 
 void Step::add_weights_and_moments(Draft& draft) {
   const Tensor& param = draft.param;
   const Group& group = draft.parameter.group;
-  const bool packed = group.state_dtype() == StateDtype::kInt8;
-  const std::vector<DeclaredState>& states = group.rule->states;
-  KernelId& kernel = draft.kernel = without_moments(group.rule->index, weight_storage(param, group));
+  const bool packed = group.precision.state_dtype == StateDtype::kInt8;
+  KernelId& kernel = draft.kernel =
+      without_moments(group.rule->slot, weight_storage(param, group.precision));
 
-  const Tensor* moments[Rules::kMostMoments] = {};
+  const Tensor* moments[kMostMoments] = {};
   bool mixed = false;
-  const auto is_per_row = [&](const State& state) {
-    return state.kind == State::kRowSteps || (state.per_row_with && group.has_row_squares);
-  };
-  for (int& k = kernel.moments; k < group.states && !is_per_row(states[k]); ++k) {
-    moments[k] = &claim_state(draft, packed ? states[k].codes : states[k].values);
+  for (size_t index = 0; index < group.rule->states.size(); ++index) {
+    const DeclaredState& state = group.rule->states[index];
+    if (!state.is_moment() || !(group.states >> index & 1)) continue;
+    const int k = kernel.moments++;
+    moments[k] = &claim_state(draft, packed ? state.codes : state.values);
     moments[k]->expect_shape_of(param);
     // Whoever put it there believes that it is stepped.
-    if (packed) expect_no_state(draft, states[k].values, "none beside 8-bit states");
+    if (packed) expect_no_state(draft, state.values, "none beside 8-bit states");
     if (k > 0 && moments[k]->dtype == moments[0]->dtype) continue;
-    kernel.format.state = moment_storage(*moments[k], param, group, request_);
+    kernel.format.state = moment_storage(state, *moments[k], param, group.precision, request_);
     mixed = k > 0;
   }
   // A kernel has one state format, so 16-bit moments beside float32 ones are widened for the step.
@@ -140,9 +156,9 @@ void Step::add_weights_and_moments(Draft& draft) {
 
   if (kernel.format.state == StorageId::kInt8Blocks) {
     draft.strides = block_order(draft);
-  } else if (!(rule_.by_rows && (draft.parameter.rows->is_sparse || group.lr_scale))) {
+  } else if (!(rule_.info.by_rows && (draft.parameter.rows->is_sparse || group.lr_scale))) {
     // The rows of a sparse gradient are contiguous, and so is `lr_scale`.
-    draft.strides = visiting_order(param, moments[0], rule_.by_rows);
+    draft.strides = visiting_order(param, moments[0], rule_.info.by_rows);
   }
   place(draft, kWeight, param, draft.strides, param.dtype);
   for (int k = 0; k < kernel.moments; ++k) {
@@ -154,8 +170,8 @@ void Step::add_weights_and_moments(Draft& draft) {
 // Its plan leaves the update out, so any kernel without moments will do.
 void Step::add_idle_weights(Draft& draft) {
   const Tensor& param = draft.param;
-  draft.kernel =
-      without_moments(Rules::place_of<Sgd<float>>(), weight_storage(param, draft.parameter.group));
+  static const int kPlainest = find_rule("sgd")->slot;
+  draft.kernel = without_moments(kPlainest, weight_storage(param, draft.parameter.group.precision));
   draft.strides = visiting_order(param, nullptr, false);
   place(draft, kWeight, param, draft.strides, param.dtype, false);
 }
@@ -193,25 +209,39 @@ const int64_t* Step::block_order(Draft& draft) {
 
 void Step::add_scales(Draft& draft) {
   const int64_t blocks = ceil_div<int64_t>(draft.job.size, kBlockSize);
-  for (int k = 0; k < draft.kernel.moments; ++k) {
-    const Tensor& scales = claim_state(draft, draft.parameter.group.rule->states[k].scales);
+  for (const DeclaredState& state : draft.parameter.group.rule->states) {
+    if (!state.is_moment() || state.array >= kMoment + draft.kernel.moments) continue;
+    const Tensor& scales = claim_state(draft, state.scales);
     scales.expect_dtype(kTorch.float32);
     if (scales.dim != 1 || scales.numel != blocks) {
       scales.label.refuse("shape " + shape_text(&blocks, 1), scales.shape());
     }
-    place(draft, kScale + k, scales, nullptr, scales.dtype);
+    place(draft, kScale + state.array - kMoment, scales, nullptr, scales.dtype);
   }
 }
 
-// Each 16-bit residual is a pair of bytes, because collectives have no int16.
-void Step::add_residual(Draft& draft) {
-  const Name& key = shared_keys().residual;
-  if (draft.kernel.format.weight != StorageId::kMasterBFloat16) {
-    // It would go stale, and corrupt the weight if master weights were turned on again.
-    return expect_no_state(draft, key, "none without master_weights");
+// Any but a moment.
+void Step::add_state(Draft& draft, const DeclaredState& state) {
+  const Tensor& param = draft.param;
+  const Tensor& tensor = claim_state(draft, state.values, state.extent == kPerElement);
+  tensor.expect_dtype(dtype_for(state, param, draft.parameter.group.precision));
+  if (state.kind == State::kLowBits) return add_residual(draft, tensor);
+  if (state.extent == kPerElement) tensor.expect_shape_of(param);
+  if (state.extent == kPerTensor) {
+    tensor.expect_one_element();
+    tensor.expect_aligned();
   }
-  const Tensor &param = draft.param, &bytes = claim_state(draft, key);
-  bytes.expect_dtype(kTorch.uint8);
+  if (state.extent == kPerRow) expect_whole_rows(draft, tensor.label);
+  if (state.extent == kPerRow && (param.dim > 0 || tensor.dim > 0)) {
+    expect_one_per_row(tensor, draft.job.rows, param.label,
+                       "; replace_parameter carries it when rows change");
+  }
+  place(draft, state.array, tensor, state.extent == kPerElement ? draft.strides : nullptr,
+        tensor.dtype);
+}
+
+void Step::add_residual(Draft& draft, const Tensor& bytes) {
+  const Tensor& param = draft.param;
   if (bytes.dim != param.dim + 1 || bytes.sizes[param.dim] != 2 ||
       !std::equal(param.sizes, param.sizes + param.dim, bytes.sizes)) {
     bytes.label.refuse("a pair of bytes for each element of " + param.shape(), bytes.shape());
@@ -221,18 +251,11 @@ void Step::add_residual(Draft& draft) {
   place(draft, kResidual, bytes, draft.strides ? keep(std::move(strides)) : nullptr, bytes.dtype);
 }
 
-void Step::add_average(Draft& draft) {
-  const Tensor& average = claim_state(draft, shared_keys().average);
-  average.expect_dtype(widened_dtype(draft.param));
-  average.expect_shape_of(draft.param);
-  place(draft, kAverage, average, draft.strides, average.dtype);
-}
-
 void Step::add_grad(Draft& draft) {
   const Tensor& grad = request_.claims.claim(*draft.parameter.grad, request_.unscales);
   grad.expect_device(draft.param.device);
-  if (!rule_.by_rows) grad.expect_shape_of(draft.param);
-  draft.job.narrow_grad = is_narrow_grad(grad, draft.param, draft.kernel);
+  if (!rule_.info.by_rows) grad.expect_shape_of(draft.param);
+  draft.job.grad_storage = grad_storage(grad, draft.param, draft.kernel);
   place(draft, kGrad, grad, draft.strides, grad.dtype, request_.unscales);
 }
 
@@ -255,8 +278,9 @@ void Step::add_counter(Draft& draft) {
   counter.expect_one_element();
   counter.expect_aligned();
   job.step = uintptr_t(counter.data);
-  const bool is_beside = job.counts_steps = counter.device == draft.param.device;
-  if (job.is_idle) only_read_counter(job);
+  const bool is_beside = counter.device == draft.param.device;
+  job.counts_steps = is_beside && !job.is_idle;
+  if (is_beside && job.is_idle) job.step_source = Source::kFloatPointer;
   if (!counter.device.is_cpu()) return counter.expect_device(draft.param.device);
 
   float* value = reinterpret_cast<float*>(counter.data);
@@ -290,13 +314,13 @@ Controls Step::controls_on(Device device) {
           number_on(device, request_.grad_norm, staging_), request_.unscales};
 }
 
-const Tensor& Step::claim_state(const Draft& draft, const Name& key) {
+const Tensor& Step::claim_state(const Draft& draft, const Name& key, bool may_travel) {
   const Label label = request_.label(key.text.c_str(), draft.parameter.position);
   const Tensor& state = request_.claims.claim(request_.state(key), label, true);
   const Device device = draft.param.device;
   // An empty state has no memory to be in.
   if (state.numel == 0 && (state.device.is_cpu() || state.device == device)) return state;
-  const bool is_offloaded = draft.parameter.group.offloads && !device.is_cpu();
+  const bool is_offloaded = may_travel && draft.parameter.group.offloads && !device.is_cpu();
   state.expect_device(is_offloaded ? Device::cpu() : device);
   if (is_offloaded) {
     state.expect_aligned();
@@ -325,8 +349,7 @@ void Step::place(Draft& draft, int array, const Tensor& tensor, const int64_t* s
     return;
   }
   draft.job.arrays[array] = tensor.data;
-  const bool is_packed_access = array < kScale || array == kResidual || array == kAverage;
-  if (is_packed_access && address % 16 != 0) draft.job.aligned = false;
+  if (draft.job.element_bytes(array) > 0 && address % 16 != 0) draft.job.aligned = false;
 }
 
 }  // namespace fused_optim::host

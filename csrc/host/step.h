@@ -4,7 +4,7 @@
 
 #include "launcher.h"
 #include "memo.h"
-#include "passes.h"
+#include "stages.h"
 
 namespace fused_optim::host {
 
@@ -43,11 +43,12 @@ class Step {
   void validate_jobs();
   void recall_jobs();
   void add_parameter(const Parameter& parameter, size_t more);
+  void add_states(Draft& draft);
   void add_weights_and_moments(Draft& draft);
   void add_idle_weights(Draft& draft);
   void add_scales(Draft& draft);
-  void add_residual(Draft& draft);
-  void add_average(Draft& draft);
+  void add_state(Draft& draft, const DeclaredState& state);
+  void add_residual(Draft& draft, const Tensor& bytes);
   void add_grad(Draft& draft);
   void add_counter(Draft& draft);
   void add_given_step(Draft& draft);
@@ -55,14 +56,13 @@ class Step {
 
   // In step_rows.cpp.
   void add_rows(Draft& draft);
-  void add_row_states(Draft& draft);
   void add_lr_scale(Draft& draft, const Object& scale);
   void expect_whole_rows(const Draft& draft, const Label& needed_by) const;
   void leave_views_in_place(Draft& draft);
 
   DeviceWork& work_for(Device device, const Group& group);
   Controls controls_on(Device device);
-  const Tensor& claim_state(const Draft& draft, const Name& key);
+  const Tensor& claim_state(const Draft& draft, const Name& key, bool may_travel = true);
   void expect_no_state(const Draft& draft, const Name& key, const char* expected);
   const int64_t* keep(std::vector<int64_t> strides);
   void place(Draft& draft, int array, const Tensor& tensor, const int64_t* strides, int32_t dtype,
@@ -73,7 +73,7 @@ class Step {
   Memo memo_;
   Staging staging_;
   std::deque<DeviceWork> work_;
-  Passes passes_;
+  Stages stages_{request_};
   std::vector<std::vector<int64_t>> kept_strides_;
   std::vector<HostCounter> host_counters_;
   Controls host_controls_{};

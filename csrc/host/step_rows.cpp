@@ -1,17 +1,11 @@
-// The parts of a step that only the row traversal has: views in place, and the states of rows.
+// The parts of a step that only the row traversal has: its rows, their rates, and views in place.
+#include <algorithm>
 #include <span>
 
 #include "dtypes.h"
 #include "step.h"
 
 namespace fused_optim::host {
-namespace {
-
-int32_t arithmetic_dtype(const Tensor& param) {
-  return real_dtype(param.dtype) == kTorch.float64 ? kTorch.float64 : kTorch.float32;
-}
-
-}  // namespace
 
 void Step::add_rows(Draft& draft) {
   const Tensor& param = draft.param;
@@ -35,26 +29,9 @@ void Step::add_rows(Draft& draft) {
   }
   if (!rows.is_sparse && !rows.mask && !rows.are_all_visible && job.size > 0) {
     job.derives_mask = true;
-    job.grad_bytes = uint8_t(grad.item_bytes / (grad.is_complex() ? 2 : 1));
     job.arrays[kMask] = staging_.zeroed_bytes(job.candidates, param.device);
   }
-  add_row_states(draft);
   if (const Object& scale = draft.parameter.group.lr_scale) add_lr_scale(draft, scale);
-}
-
-void Step::add_row_states(Draft& draft) {
-  const Group& group = draft.parameter.group;
-  for (int k = draft.kernel.moments; k < group.states; ++k) {
-    const bool counts = rule_.states[k].kind == State::kRowSteps;
-    const Tensor& state = claim_state(draft, rule_.states[k].values);
-    expect_whole_rows(draft, state.label);
-    state.expect_dtype(counts ? kTorch.float32 : arithmetic_dtype(draft.param));
-    if (draft.param.dim > 0 || state.dim > 0) {
-      expect_one_per_row(state, draft.job.rows, draft.param.label,
-                         "; replace_parameter carries it when rows change");
-    }
-    place(draft, counts ? kRowStep : kRowSquare, state, nullptr, state.dtype);
-  }
 }
 
 void Step::add_lr_scale(Draft& draft, const Object& scale) {

@@ -1,11 +1,33 @@
 // The list of rules. Kernels, checks, states and checkpoints all follow from it.
+//
+// Each file in slots/ compiles the rule with its number, so an edit to one rule recompiles no
+// other.
 #pragma once
 
+// clang-format off
+#if FO_SLOT == 0
 #include "adam.h"
-#include "adan.h"
-#include "lion.h"
-#include "muon.h"
+#define FO_RULE Adam
+#elif FO_SLOT == 1
 #include "selective_adam.h"
+#define FO_RULE SelectiveAdam
+#elif FO_SLOT == 2
+#include "adan.h"
+#define FO_RULE Adan
+#elif FO_SLOT == 3
+#include "lion.h"
+#define FO_RULE Lion
+#elif FO_SLOT == 4
 #include "sgd.h"
-
-#define FUSED_OPTIM_RULES Adam, SelectiveAdam, Adan, Lion, Sgd, Muon, MuonDescent
+#define FO_RULE Sgd
+#elif FO_SLOT == 5
+#include "muon.h"
+#define FO_RULE Muon
+#elif FO_SLOT == 6
+#include "schedule_free.h"
+#define FO_RULE ScheduleFree
+#elif FO_SLOT == 7
+#include "lamb.h"
+#define FO_RULE Lamb
+#endif
+// clang-format on

@@ -1,113 +1,113 @@
 // What a rule declares about itself. docs/architecture.md shows how to write one.
 #pragma once
 
-#include <array>
-#include <cfloat>
-
 #include "formats/list.h"
+#include "option.h"
 
 namespace fused_optim {
 
-// From `lowest` up to, but not including, `beyond`.
-struct Range {
-  double lowest;
-  double beyond;
-  const char* description;
+// What there is one value for.
+enum Extent { kPerElement, kPerRow, kPerTensor };
+
+// A state's first value.
+struct Start {
+  constexpr Start(double value = 0, bool is_the_weight = false)
+      : value(value), is_the_weight(is_the_weight) {}
+  double value;
+  bool is_the_weight;
 };
+constexpr Start kTheWeight{0, true};
 
-constexpr Range kFinite{-DBL_MAX, INFINITY, "a finite number"};
-constexpr Range kNonNegative{0, INFINITY, "a finite number >= 0"};
-constexpr Range kPositive{DBL_MIN, INFINITY, "a finite number > 0"};
-constexpr Range kFraction{0, 1, "a number in [0, 1)"};
-
-// A hyperparameter, under its key in a parameter group. The functions below make each type.
-struct Option {
-  enum Type { kNumber, kOptionalNumber, kSwitch, kChoice, kFixed };
-  const char* key;
-  Type type;
-  Range range{};
-  int element = -1;
-  std::array<const char*, 4> choices{};
-};
-
-// A Python number, or a tensor with one element.
-constexpr Option number(const char* key, Range range) { return {key, Option::kNumber, range}; }
-
-// One number of a sequence, such as betas[1].
-constexpr Option element(const char* key, int index, Range range) {
-  return {key, Option::kNumber, range, index};
-}
-
-// The rule gets 0 if the group has None, or lacks the key.
-constexpr Option optional_number(const char* key, Range range) {
-  return {key, Option::kOptionalNumber, range};
-}
-
-// The rule gets a bool, which is `if_absent` if the group lacks the key.
-constexpr Option on_off(const char* key, bool if_absent = false) {
-  return {key, Option::kSwitch, {double(if_absent), 0, nullptr}};
-}
-
-// The rule gets the index of the name, which is 0 if the group lacks the key.
-constexpr Option choice(const char* key, std::array<const char*, 4> names) {
-  return {key, Option::kChoice, {}, -1, names};
-}
-
-// The rule gets this value, whatever the group has.
-constexpr Option fixed(const char* key, double value) {
-  return {key, Option::kFixed, {value, value, nullptr}};
-}
-
-// A tensor that the optimizer keeps for each parameter. It starts at zero.
+// A tensor that the optimizer keeps for each parameter.
 struct State {
-  // The kind decides how a state is stored in 16 and in 8 bits.
+  // The kind decides how it is stored. The first three are moments, which follow `state_dtype`.
   enum Kind {
     kSigned,      // grows with the gradient, as a momentum does
     kNormalized,  // signed, but already divided by the root of a squared state
     kSquared,     // never negative, and its root divides the update
-    kRowSteps,    // how often each row was stepped; the row traversal counts it
+    kWeightLike,  // another point in the weights' space, and as precise as they are
+    kScalar,      // a float64 for the whole tensor, which the rule's constructor advances
+    kCount,       // how often each row was stepped; the row traversal counts it
+    kLowBits,     // of a master weight
+    kAveraged,    // the weights' average
   };
   const char* key;
+  Extent extent;
   Kind kind;
-  // The last state may exist only while this option is on, is not zero, or has this choice.
-  const char* only_with = nullptr;
-  const char* only_choice = nullptr;
-  // The last moment of a rule that goes by rows has one value for a row while this is "per_row".
-  const char* per_row_with = nullptr;
+  Start start{};
+  When when{};
+
+  constexpr bool is_moment() const { return kind <= kSquared && extent == kPerElement; }
 };
 
-// What a rule's constructor is told besides its options. The first step is 1.
+// A sum that a Measure stage takes. It is over the whole tensor or row, however that is sharded.
+struct Sum {
+  const char* key;
+  Extent extent;
+};
+
+// A pass over a parameter's elements. The last one applies the update.
+struct Stage {
+  enum Kind : uint8_t {
+    // measure(terms, g, p, states...) gives an element's term of each sum, and writes nothing else.
+    kMeasure,
+    // direct(g, d, states...) steps the states and gives a direction, which Python transforms.
+    // `apply` then gets that in place of the gradient, and no states.
+    kExternal,
+    // apply(g, p, states...) steps one element.
+    kApply,
+  };
+  Kind kind;
+  When when{};
+};
+
+constexpr int kMostOptions = 12, kMostMoments = 4, kMostScalars = 4, kMostSums = 4;
+
+// What a rule's constructor is told besides its options.
 struct Now {
   double lr;
-  double step;
+  double step;  // the first is 1
+  // The kScalar states, in their order. What the constructor leaves there is kept, unless the step
+  // is skipped.
+  double* scalars;
+  // The tensor's sums, in their order, and how many elements they are over. In the stage that
+  // measures them they are still 0, of 1 element.
+  const double* sums;
+  double elements;
 };
-
-// A rule that is not element-wise has two passes. The `apply` of the first writes a direction in
-// place of the weight. Python transforms that, and the second gets it in place of the gradient.
-enum class Pass { kOnly, kFirst, kSecond };
 
 // A rule is a template on float or double that derives from this. It has
 //   kName, kOptions and kStates;
-//   a constructor from Now and the options, which runs once for each parameter and step; and
-//   apply(g, p, states...), which steps one element, with and without an optional state.
+//   a constructor from Now and the options, which runs once for each parameter and stage; and
+//   a function for each stage. That takes the states that have a value for each element: one that
+//   is kWeightLike first, and then the moments, of which the last may depend on an option.
 // It may also replace any of these defaults.
 struct Rule {
+  static constexpr std::array kStages{Stage{Stage::kApply}};
+  static constexpr std::array<Sum, 0> kSums{};
   using Formats = DenseFormats;
+  // The CPU widens all other formats to float32 first, which is a little slower and costs no code.
+  using FusedOnCpu = ExactFormats;
   static constexpr bool kByRows = false;
-  // The option that clipping adds to the norm, in place of clip_grad_norm_'s 1e-6.
+  // What clipping adds to the norm: this option, or else this number, as in clip_grad_norm_.
   static constexpr const char* kClipGuard = nullptr;
+  static constexpr double kClipEps = 1e-6;
   // The switch under which `skips` can be true.
   static constexpr const char* kSkipsWith = nullptr;
-  // A first pass names its second, which is in the list too and has the same options.
-  static constexpr Pass kPass = Pass::kOnly;
-  using SecondPass = void;
-  // A group that turns this switch off follows the declaration `Otherwise`. That names the listed
-  // rule whose `Kernels` it uses, and has options in the order of that rule's.
+  // A group that turns this switch off follows the declaration `Otherwise`. That has the kernels of
+  // the listed rule named `kKernelsOf`, and options in the order of that rule's.
   static constexpr const char* kOnlyWith = nullptr;
   using Otherwise = void;
+  static constexpr const char* kKernelsOf = nullptr;
 
   // Whether an element with this gradient keeps its weight and its states.
   FO_INLINE bool skips(double /*g*/) const { return false; }
+
+  // Options that are seldom on may cost every element a few instructions. Where none of them is on,
+  // a traversal says so to the compiler, by turning them off in a copy of the rule.
+  static constexpr bool kHasRareOptions = false;
+  FO_INLINE bool uses_rare_options() const { return false; }
+  FO_INLINE void turn_off_rare_options() {}
 };
 
 }  // namespace fused_optim

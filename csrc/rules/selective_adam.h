@@ -5,13 +5,13 @@
 // With second_moment="per_row", v averages the mean of g^2 over a row.
 #pragma once
 
-#include "adam.h"
+#include "adam_step.h"
 
 namespace fused_optim {
 
 template <class Real>
-struct SelectiveAdam : Adam<Real> {
-  enum Correction { kGlobal, kNone, kPerRow };
+struct SelectiveAdam : Rule {
+  enum Correction { kGlobal, kNone, kByRow };
 
   static constexpr const char* kName = "selective_adam";
   static constexpr std::array kOptions{element("betas", 0, kFraction),
@@ -21,43 +21,58 @@ struct SelectiveAdam : Adam<Real> {
                                        on_off("decoupled_weight_decay"),
                                        choice("bias_correction", {"global", "none", "per_row"}),
                                        choice("second_moment", {"per_element", "per_row"})};
+  static constexpr When kHasRowSquares{"second_moment", "per_row"};
   static constexpr std::array kStates{
-      State{"exp_avg", State::kSigned},
-      State{"exp_avg_sq", State::kSquared, nullptr, nullptr, "second_moment"},
-      State{"row_step", State::kRowSteps, "bias_correction", "per_row"}};
-  static constexpr const char* kSkipsWith = nullptr;
+      State{"exp_avg", kPerElement, State::kSigned},
+      State{"exp_avg_sq", kPerElement, State::kSquared, 0, {"second_moment", "per_element"}},
+      State{"exp_avg_sq", kPerRow, State::kSquared, 0, kHasRowSquares},
+      State{"row_step", kPerRow, State::kCount, 0, {"bias_correction", "per_row"}}};
+  static constexpr std::array kStages{Stage{Stage::kMeasure, kHasRowSquares}, Stage{Stage::kApply}};
+  static constexpr std::array kSums{Sum{"squares", kPerRow}};
   static constexpr bool kByRows = true;
   using Formats = RowFormats;
 
+  AdamStep<Real> adam;
   Real log_beta1, log_beta2, decay;
-  Real row_square = 0;  // v, if the row has only one
+  Real row_moment = 0;  // the traversal puts v here, if the row has only one
 
   FO_INLINE SelectiveAdam(Now now, double beta1, double beta2, double eps, double weight_decay,
                           bool decoupled, int which, int /*second_moment*/)
-      : Adam<Real>(now, beta1, beta2, eps, weight_decay, decoupled, false),
+      : adam(now, beta1, beta2, eps, weight_decay, decoupled),
         log_beta1(log(beta1)),
         log_beta2(log(beta2)),
         decay(decoupled ? now.lr * weight_decay : 0) {
-    this->root_scale = 1;
-    this->step_size =
-        now.lr * (which == kGlobal ? correction(log(beta1), log(beta2), now.step) : 1);
+    adam.root_scale = 1;
+    adam.step_size = now.lr * (which == kGlobal ? correction(log(beta1), log(beta2), now.step) : 1);
   }
 
-  using Adam<Real>::apply;
+  FO_INLINE void measure(double* terms, Real g, Real p) const {
+    g = adam.with_penalty(g, p);
+    terms[0] = g * g;
+  }
+
+  FO_INLINE void advance_row(Real& v, Real mean_square) const {
+    v = adam.second.add(v, mean_square);
+  }
+
+  FO_INLINE void apply(Real g, Real& p, Real& m, Real& v) const {
+    adam.add_to_moments(adam.with_penalty(g, p), m, v);
+    adam.descend(p, m, v);
+  }
 
   FO_INLINE void apply(Real g, Real& p, Real& m) const {
-    m = this->first.add(m, this->with_penalty(g, p));
-    this->descend(p, m, row_square);
+    m = adam.first.add(m, adam.with_penalty(g, p));
+    adam.descend(p, m, row_moment);
   }
 
   // For a row that counts its own steps.
   FO_INLINE Real row_correction(Real step) const { return correction(log_beta1, log_beta2, step); }
-  FO_INLINE void correct_by(Real factor) { this->step_size *= factor; }
+  FO_INLINE void correct_by(Real factor) { adam.step_size *= factor; }
 
   // A factor of 1 changes no bit.
   FO_INLINE void scale_lr(Real factor) {
-    this->step_size *= factor;
-    this->shrink = factor == 0 ? 1 : this->shrink + (1 - factor) * decay;
+    adam.step_size *= factor;
+    adam.shrink = factor == 0 ? 1 : adam.shrink + (1 - factor) * decay;
   }
 
  private:

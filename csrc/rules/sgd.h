@@ -15,7 +15,8 @@ struct Sgd : Rule {
   static constexpr std::array kOptions{number("momentum", kNonNegative),
                                        number("dampening", kFinite),
                                        number("weight_decay", kNonNegative), on_off("nesterov")};
-  static constexpr std::array kStates{State{"momentum_buffer", State::kSigned, "momentum"}};
+  static constexpr std::array kStates{
+      State{"momentum_buffer", kPerElement, State::kSigned, 0, {"momentum"}}};
 
   // These factors make the first step's buffer the gradient. A test for that in `apply` would be
   // one more than gcc 14 moves out of a loop, and cost a sixth on AVX2.

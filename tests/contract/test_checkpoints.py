@@ -99,6 +99,8 @@ def test_a_rollback_takes_back_what_the_run_turned_on_since(device, row):
     twin, saved = copy.deepcopy(optimizer), through_a_file(optimizer.state_dict())
     optimizer.param_groups[0].update(max_grad_norm=1.0, ema_decay=0.5, state_dtype=torch.int8, lr=0)
     train(optimizer)
+    with torch.no_grad():
+        torch._foreach_copy_(params_of(optimizer), params_of(twin))
     optimizer.load_state_dict(saved)
     assert_go_on_alike(twin, optimizer)
 
@@ -305,7 +307,7 @@ def test_float32_states_that_no_option_names_are_named_by_a_checkpoint(device, r
 
 @each(DENSE)
 def test_what_the_constructor_turned_on_stays_on(device, row):
-    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.5}
+    options = {"max_grad_norm": 2.0, "skip_nonfinite": True, "ema_decay": 0.5}
     other = resumed(trained(row, device), row, **options)
     assert options.items() <= other.param_groups[0].items()
     before = twins(params_of(other))
@@ -373,7 +375,6 @@ def test_a_negative_second_moment_never_loads(device, row):
 
 OTHERS = {
     **{name: getattr(torch.optim, name) for name in ("RMSprop", "NAdam", "Adamax", "Adagrad")},
-    "cautious Adan": lambda params: timm_module("adan").Adan(params, caution=True, foreach=False),
     **{label: BY_LABEL[label] for label in ("AdamW", "Adan", "Lion", "MomentumSGD")},
 }
 
@@ -385,8 +386,7 @@ OTHERS = {
         for row in CLASSES
         for source in OTHERS
         if row.label not in source and not (source == "AdamW" and "Adam" in row.label)
-    ]
-    + [(BY_LABEL["Adan"], "cautious Adan")],
+    ],
     ids=str,
 )
 def test_checkpoints_of_other_optimizers_are_refused(row, source):

@@ -110,7 +110,8 @@ def test_a_compiled_step_under_a_scheduler(device, row, options, wrapped):
             scheduler.step()
         assert_same_bits(*map(snapshot, pair))
         assert_same_bits(*(optimizer.grad_norm for optimizer in pair))
-    assert counter.frame_count == 1
+    # An analysis that the compiler starts again leaves an empty graph behind.
+    assert sum(len(own.graph.nodes) > 0 for own in counter.graphs) == 1
 
 
 def test_a_compiled_step_before_backward_is_still_caught(device):

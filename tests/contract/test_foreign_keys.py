@@ -34,11 +34,13 @@ def test_a_key_is_one_of_the_classs_own_or_refused(device, row, key, when):
     before = snapshot(optimizer)
     manual = next(cls.__doc__ for cls in row.cls.__mro__ if cls.__name__ == row.label)
     documented = key in optimizer.defaults or f"`{key}`" in manual or f"{key}:" in manual
+    is_a_switch = isinstance(optimizer.defaults.get(key), bool)
+    value = is_a_switch or ASKING[key]
     try:
         if when == "built":
-            optimizer = row([{"params": params, key: ASKING[key]}])
+            optimizer = row([{"params": params, key: value}])
         else:
-            optimizer.param_groups[0][key] = ASKING[key]
+            optimizer.param_groups[0][key] = value
         train(optimizer, steps=1)
     except ValueError as error:
         assert not documented and f"{key} is not built" in str(error)

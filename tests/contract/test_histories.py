@@ -4,6 +4,7 @@ One optimizer is never interrupted. Its twin is saved and loaded, and must keep 
 """
 
 import copy
+import inspect
 import tempfile
 from pathlib import Path
 
@@ -41,9 +42,9 @@ DENSE_ONLY = {
     "ema_decay": [None, 0.5],
     "ema_warmup": [True, False],
 }
-ROWS_ONLY = {"second_moment": ["per_element", "per_row"]}
+ROWS_ONLY = {"second_moment": ["per_element", "per_row"], "bias_correction": ["global", "none"]}
 # Options that add or remove a state, for the classes that have them.
-OWN = {"amsgrad": [False, True], "momentum": [0.0, 0.9], "bias_correction": ["global", "none"]}
+OWN = {"amsgrad": [False, True], "momentum": [0.0, 0.9], "caution": [False, True]}
 EVENTS = ["step"] * 3 + ["change"] * 2 + ["torch.save", "safetensors", "reload", "deepcopy"]
 
 
@@ -53,8 +54,9 @@ def test_an_interrupted_run_keeps_the_bits_of_its_twin(device, data, row):
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 99)))
     defaults = row(make_params("cpu")).defaults
+    known = inspect.signature(row.cls).parameters
     choices = {**SHARED, **(ROWS_ONLY if row.by_rows else DENSE_ONLY)}
-    choices.update({key: values for key, values in OWN.items() if key in defaults})
+    choices.update({key: values for key, values in OWN.items() if key in known})
     some = st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in choices.items()})
     built_with = draw(some)
 

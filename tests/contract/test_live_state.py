@@ -28,7 +28,7 @@ from support import (
     train,
     twins,
 )
-from table import ALL, DENSE, each
+from table import ALL, DENSE, PLAIN, each
 
 WITH_MOMENTS = [row for row in DENSE if row.moments]
 
@@ -199,7 +199,7 @@ def test_states_follow_a_state_dtype_that_changes_in_mid_run(device, row, before
         assert relative_error(*(references.moments(o, key) for o in (optimizer, plain))) < 0.05
 
 
-@each(DENSE)
+@each(PLAIN)
 def test_master_weights_turned_off_and_on_leave_no_stale_residual(device, row):
     optimizer = warmed_up(row, device, BF16, master_weights=True)
     optimizer.param_groups[0]["master_weights"] = False

@@ -19,7 +19,7 @@ from support import (
     train,
     twins,
 )
-from table import ALL, DENSE, each
+from table import ALL, DENSE, PLAIN, each
 from torch import nn
 
 
@@ -59,7 +59,7 @@ def test_the_split_over_every_exponent(device):
     assert torch.equal(*errors)
 
 
-@each(DENSE)
+@each(PLAIN)
 @pytest.mark.parametrize("value", [0.0, -0.0, torch.inf, -torch.inf])
 def test_a_weight_that_is_overwritten_with_zero_or_infinity_keeps_it(device, row, value):
     (param,) = make_params(device, BF16, [(999,)])

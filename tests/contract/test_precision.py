@@ -18,10 +18,10 @@ from support import (
     train,
     twins,
 )
-from table import ALL, DENSE, each, each_format, is_packed
+from table import ALL, DENSE, PLAIN, each, each_format, is_packed
 
 
-@each(DENSE)
+@each(PLAIN)
 @pytest.mark.parametrize(
     ("dtype", "option"), [(BF16, "stochastic"), (BF16, "master"), (torch.float16, "stochastic")]
 )

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-Batch, stages = private_module("_muon.batch").Batch, private_module("_muon.stages")
+Batch, stages = private_module("_muon.batch").Batch, private_module("_muon.waves")
 schedule, exchange = private_module("_muon.schedule"), private_module("_muon.exchange")
 
 

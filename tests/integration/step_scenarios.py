@@ -1,6 +1,7 @@
 """Steps on several ranks. Each scenario compares with one process on the whole model."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from integration.ranks import DEVICE, from_all_ranks, line, on_ranks, square, whole
 from pages import recipe
 from support import BF16, PRECISIONS, assert_close, assert_same_bits, optim, randn, snapshot
-from table import DENSE
+from table import DENSE, ELEMENTWISE
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -128,6 +129,25 @@ def set_grads(params, twins):
         param.grad = twin.grad.clone()
         if isinstance(param, DTensor):
             param.grad = distribute_tensor(param.grad, param.device_mesh, param.placements)
+
+
+@on_ranks(1, 2)
+def every_dense_rule_under_fsdp():
+    for row in [*ELEMENTWISE, partial(optim.Lion, caution=True), partial(optim.Adan, caution=True)]:
+        alone = network(torch.float64)
+        model = copy.deepcopy(alone)
+        fully_shard(model, mesh=line())
+        optimizers = [row(own.parameters(), lr=0.01, weight_decay=0.1) for own in (model, alone)]
+        for _ in range(4):
+            batch = randn((16, 8), DEVICE, torch.float64)
+            for own, optimizer in zip((model, alone), optimizers):
+                optimizer.zero_grad()
+                rows = batch if own is alone else batch[dist.get_rank() :: dist.get_world_size()]
+                (own(rows) - 1).square().mean().backward()
+                optimizer.step()
+        for optimizer in optimizers:
+            getattr(optimizer, "eval", lambda: None)()
+        assert_close(whole(list(model.parameters())), list(alone.parameters()), 1e-6)
 
 
 @on_ranks(1, 2, 4)

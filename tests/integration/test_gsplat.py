@@ -148,10 +148,10 @@ def test_what_gsplat_would_break_is_refused(device, strategy, dtype, options, na
     assert_same_bits([list(own.state.values()) for own in run.optimizers.values()], before)
 
 
-def test_other_code_may_still_delete_a_state(strategy):
+def test_an_8_bit_state_may_still_be_dropped():
     param = torch.ones(300)
     param.grad, optimizer = torch.ones(300), optim.Adam([param], state_dtype=torch.int8)
     optimizer.step()
-    del optimizer.state[param]
+    optimizer.state.pop(param)
     optimizer.step()
     assert optimizer.state[param]["step"] == 1

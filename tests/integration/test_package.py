@@ -27,7 +27,9 @@ def test_every_call_that_a_release_accepts_still_binds(path):
             continue
         changed = {"rounding": None, "max_param_grad_norm": ...}
         released = [(key, kind, changed.get(key, default)) for key, kind, default in released]
-        assert [parameter for parameter in current[name] if parameter in released] == released
+        assert all(parameter in current[name] for parameter in released)
+        positional = [p for p in released if p[1] < inspect.Parameter.KEYWORD_ONLY]
+        assert current[name][: len(positional)] == positional
         for _, kind, default in (p for p in current[name] if p not in released):
             assert kind == inspect.Parameter.KEYWORD_ONLY or not released[1:]
             assert default != inspect.Parameter.empty

@@ -11,17 +11,24 @@ from tools.vectorisation import scalar_kernels
 pytestmark = pytest.mark.packaging
 needs_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 instructions")
 
+KINDS = ["dense_span", "measure_span", "row_span", "rows_tile", "sum_tile"]
 TILES = """
-namespace {
-template <class T> void dense_tile(T* x, long n) { LOOP x[i] = __builtin_sqrtf(x[i] * x[i] + 1); }
-template <class T> void rows_tile(T* x, long n) { LOOP x[i] *= x[i]; ROOTS }
-template <class T> void sum_tile(T* x, long n) { LOOP x[i] *= 3; }
-}
-void (*TABLE[])(float*, long) = {dense_tile<float>, rows_tile<float>, sum_tile<float>};
+#define KERNEL template <class T> __attribute__((always_inline)) inline void
+KERNEL dense_span(T* x, long n) { LOOP x[i] = __builtin_sqrtf(x[i] * x[i] + 1); }
+KERNEL measure_span(T* x, long n) { LOOP x[i] *= 2.5f; }
+KERNEL row_span(T* x, long n) { LOOP x[i] *= 5; }
+KERNEL rows_tile(T* x, long n) { LOOP x[i] *= x[i]; ROOTS }
+KERNEL sum_tile(T* x, long n) { LOOP x[i] *= 3; }
+struct SET {
+  template <auto Body> static void run(float* x, long n) { Body(x, n); }
+};
+void (*TABLE[])(float*, long) = {
+    SET::run<dense_span<float>>, SET::run<measure_span<float>>, SET::run<row_span<float>>,
+    SET::run<rows_tile<float>>, SET::run<sum_tile<float>>};
 """
-TILE_FLAGS = ["-O3", "-fPIC", "-ffp-contract=off", "-fno-math-errno"]
-TILE_FLAGS += ["-DROOTS=", "-DLOOP=for (long i = 0; i < n; ++i)"]
-INSTRUCTION_SETS = {"baseline": "-msse2", "avx2": "-mavx2", "avx512": "-mavx512f"}
+TILE_FLAGS = ["-std=c++20", "-O3", "-fPIC", "-ffp-contract=off", "-fno-math-errno"]
+TILE_FLAGS += ["-fvisibility=hidden", "-DROOTS=", "-DLOOP=for (long i = 0; i < n; ++i)"]
+INSTRUCTION_SETS = {"Baseline": "-msse2", "Avx2": "-mavx2", "Avx512": "-mavx512f"}
 # Each root depends on the one before, so no compiler vectorises this loop.
 SCALAR_ROOTS = "-DROOTS=LOOP x[i + 1] = __builtin_sqrtf(x[i]);"
 
@@ -50,8 +57,8 @@ def test_each_problem_is_found(tmp_path, code, flags, problem):
 def tile_library(folder, avx2_flags=(), link_flags=()):
     for name, instructions in INSTRUCTION_SETS.items():
         (folder / f"{name}.cpp").write_text(TILES)
-        flags = [*TILE_FLAGS, instructions, f"-DTABLE={name}"]
-        flags += avx2_flags if name == "avx2" else ()
+        flags = [*TILE_FLAGS, instructions, f"-DSET={name}", f"-DTABLE=in{name}"]
+        flags += avx2_flags if name == "Avx2" else ()
         subprocess.run(["c++", "-w", *flags, "-c", f"{name}.cpp"], cwd=folder, check=True)
     library = folder / "library.so"
     subprocess.run(["c++", "-shared", *link_flags, *folder.glob("*.o"), "-o", library], check=True)
@@ -63,14 +70,14 @@ def tile_library(folder, avx2_flags=(), link_flags=()):
     ("avx2_flags", "scalar"),
     [
         ([], []),
-        (["-fno-tree-vectorize"], ["dense_tile", "rows_tile", "sum_tile"]),
-        (["-mprefer-vector-width=128"], ["dense_tile", "rows_tile", "sum_tile"]),
+        (["-fno-tree-vectorize"], KINDS),
+        (["-mprefer-vector-width=128"], KINDS),
         ([SCALAR_ROOTS], ["rows_tile"]),
     ],
 )
 def test_scalar_kernels_are_named(tmp_path, avx2_flags, scalar):
     found = [line.split() for line in scalar_kernels(tile_library(tmp_path, avx2_flags))]
-    expected = [("avx2.cpp:", f"{name}<float>") for name in scalar]
+    expected = [("Avx2:", f"{name}<float>") for name in scalar]
     assert sorted((words[0], words[-1]) for words in found) == expected
 
 
@@ -79,13 +86,14 @@ def test_scalar_kernels_are_named(tmp_path, avx2_flags, scalar):
     ("flags", "scalar"),
     [
         ([], []),
-        (["-fno-tree-vectorize"], ["dense_tile", "rows_tile", "sum_tile"]),
+        (["-fno-tree-vectorize"], KINDS),
         ([SCALAR_ROOTS], ["rows_tile"]),
     ],
 )
 def test_scalar_kernels_are_named_on_aarch64(tmp_path, flags, scalar):
     (tmp_path / "baseline.cpp").write_text(TILES)
     compiler = ["aarch64-linux-gnu-g++", "-shared", "-w", *TILE_FLAGS, *flags, "baseline.cpp"]
+    compiler += ["-DSET=Baseline"]
     subprocess.run(compiler, cwd=tmp_path, check=True)
     found = scalar_kernels(tmp_path / "a.out", "aarch64-linux-gnu-", "aarch64")
     assert sorted(line.split()[-1] for line in found) == [f"{name}<float>" for name in scalar]
@@ -94,4 +102,4 @@ def test_scalar_kernels_are_named_on_aarch64(tmp_path, flags, scalar):
 @needs_x86
 def test_a_library_with_no_visible_kernels_does_not_pass(tmp_path):
     problems = scalar_kernels(tile_library(tmp_path, link_flags=["-s"]))
-    assert ["found no function" in problem for problem in problems] == [True] * 9
+    assert ["found no function" in problem for problem in problems] == [True] * 15

@@ -90,7 +90,7 @@ def precision(request, device, monkeypatch):
     if request.param == "float16":
         schedule = private_module("_muon.schedule")
         monkeypatch.setattr(schedule, "working_dtype", lambda _: torch.float16)
-    clear = private_module("_muon.stages")._waves.cache_clear
+    clear = private_module("_muon.waves")._waves.cache_clear
     clear()
     yield
     clear()
@@ -237,7 +237,7 @@ def test_waves_and_batches_change_only_the_rounding(device, options, monkeypatch
     whole.step()
     monkeypatch.setattr(schedule, "DIRECTION_BYTES", 8000)
     monkeypatch.setattr(schedule, "SCRATCH_BYTES", 20000)
-    stages = private_module("_muon.stages")
+    stages = private_module("_muon.waves")
     uncached, waves = stages._waves.__wrapped__, []
     monkeypatch.setattr(stages, "_waves", lambda *own: waves.extend(uncached(*own)) or waves)
     parted.step()
@@ -250,7 +250,7 @@ def test_waves_and_batches_change_only_the_rounding(device, options, monkeypatch
 @pytest.mark.parametrize("shape", [(9, 16, 24), (2, 150, 3, 5)], ids=str)
 @pytest.mark.parametrize("is_strided", [False, True])
 def test_experts_that_fill_more_than_a_wave(device, dtype, options, shape, is_strided, monkeypatch):
-    schedule, stages = private_module("_muon.schedule"), private_module("_muon.stages")
+    schedule, stages = private_module("_muon.schedule"), private_module("_muon.waves")
     params = make_params(device, dtype, [shape])
     if is_strided:
         params[0].data = params[0].data.mT.contiguous().mT
@@ -450,7 +450,7 @@ def test_autocast_changes_no_bit(device):
 
 def test_a_signal_between_the_passes_is_handled_after_the_step(monkeypatch):
     (param,) = make_params("cpu", shapes=[(4, 4)])
-    stages, seen = private_module("_muon.stages"), []
+    stages, seen = private_module("_muon.waves"), []
     orthogonalise = stages._orthogonalise
 
     def interrupted(*arguments):

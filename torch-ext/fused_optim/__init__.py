@@ -1,13 +1,15 @@
-"""Fused AdamW, Muon, selective Adam, Adan, Lion and SGD for CUDA and the CPU."""
+"""Fused optimizers for CUDA and the CPU: AdamW, Muon, selective Adam and others."""
 
 from . import _name, compat
 from ._name import _new_optimizer  # noqa: F401 (pickles look for it here)
 from ._step.norm import grad_norm
-from ._trainer import for_trainer
+from ._trainer.arguments import for_trainer
 from .optimizers.adam import Adam, AdamW, fused_adamw
 from .optimizers.adan import Adan, adan
+from .optimizers.lamb import Lamb
 from .optimizers.lion import Lion
 from .optimizers.muon import Muon
+from .optimizers.schedule_free import AdamWScheduleFree
 from .optimizers.selective_adam import SelectiveAdam, selective_adam
 from .optimizers.sgd import SGD
 
@@ -15,7 +17,9 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adan",
+    "Lamb",
     "Lion",
     "Muon",
     "SelectiveAdam",

@@ -2,52 +2,26 @@
 
 from __future__ import annotations
 
-import inspect
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from . import _dtensor
 from ._backward.handle import BackwardHandle
-from ._master_optimizer import MasterWeightOptimizer
-from ._optimizer import HOLDS_AVERAGES, evaluate, never_compiled
+from ._checkpoint.record import HOLDS_AVERAGES
+from ._optimizer import FusedOptimizer, evaluate
 from ._options import plain
 from ._rules import AVERAGE
-from ._state import pinned, weights
-from ._state.layout import Layout
-from ._torch_internals import local
+from ._state import models
+from ._state.weights import Weights
+from ._torch_internals import never_compiled
 from ._types import Closure, Number
-
-# help() is all that a user of `get_kernel` has at hand, so every class lists these after its own.
-_SHARED_ARGUMENTS = """
-maximize: ascend instead of descending.
-max_grad_norm: clip to this global norm, without rewriting the gradients.
-skip_nonfinite: skip a step whose gradient norm is inf or NaN.
-rounding: of 16-bit stores. By default "stochastic", which has no bias; "nearest" is torch's.
-master_weights: keep bfloat16 weights exact as float32, with a 16-bit residual.
-state_dtype: torch.float32, torch.bfloat16 or torch.int8; by default the parameter's, but
-    float32 beside float16.
-seed: of the rounding noise.
-ema_decay: keep an average of the weights, for `ema_weights` and `ema_state_dict`.
-ema_warmup: let the average's decay rise to `ema_decay`, so that it forgets its start.
-offload: keep the state of GPU parameters in pinned host memory. The results are the same.
-fused: let the kernel unscale and skip for GradScaler, which then does not wait for the GPU.
-foreach, capturable: accepted as in torch. The kernels run either way.
-"""
 
 _NOT_GIVEN: Any = ...
 
 
-class DenseOptimizer(MasterWeightOptimizer):
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__doc__ and cls.__module__.startswith(f"{__package__}."):
-            cls.__doc__ = inspect.cleandoc(cls.__doc__) + textwrap.indent(_SHARED_ARGUMENTS, "    ")
-
+class DenseOptimizer(FusedOptimizer):
     def step(self, closure: Closure | None = None, *, grad_norm: Number | None = None) -> Any:
         """Steps every parameter that has a gradient, and returns the closure's loss.
 
@@ -56,6 +30,10 @@ class DenseOptimizer(MasterWeightOptimizer):
             grad_norm: the norm of the unscaled gradients for `max_grad_norm` and `skip_nonfinite`,
                 if several optimizers or ranks are to share one. By default it is measured.
         """
+        return self._step_all(closure, grad_norm)
+
+    def _step_all(self, closure: Closure | None, grad_norm: Number | None) -> Any:
+        """torch wraps each class's `step` in its hooks, so one must not call another."""
         loss = evaluate(closure)
         if self._record.backward is None:
             self._take_step(None, grad_norm)
@@ -93,16 +71,7 @@ class DenseOptimizer(MasterWeightOptimizer):
         Args:
             model: the module with the parameters. Its buffers and frozen ones stay as they are.
         """
-        averaged = self._averaged()
-        pinned.wait_for_steps()
-
-        def average_of(param: Tensor) -> Tensor:
-            average = self.state.get(param, {}).get(AVERAGE)
-            if average is None:
-                return self._exact_weight(param, averaged[param], averaged[param].device_for(param))
-            return _dtensor.like(param, local(average).clone())
-
-        return weights.state_dict_with(model, averaged, average_of)
+        return Weights(self._fitter).export_averages(model)
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -114,26 +83,16 @@ class DenseOptimizer(MasterWeightOptimizer):
             model: the module with the parameters. Its buffers are then put back too, so that
                 `update_bn` can run inside.
         """
-        entries = {param: self.state.get(param, {}) for param in self._averaged()}
-        averages = {param: entry[AVERAGE] for param, entry in entries.items() if AVERAGE in entry}
+        weights = Weights(self._fitter)
+        averages = weights.averages()
         for param, average in averages.items():
-            weights.expect_settable(AVERAGE, average, param)
+            models.expect_settable(AVERAGE, average, param)
         if model is not None:
-            weights.named_tensors(model, entries)
-        pinned.wait_for_steps()
+            models.named_tensors(model, weights.averaged())
         outer = self._record.refusal
         try:
             self._record.refusal = HOLDS_AVERAGES
-            with weights.holding(averages), weights.keeping_buffers(model):
+            with models.holding(averages), models.keeping_buffers(model):
                 yield
         finally:
             self._record.refusal = outer
-
-    def _averaged(self) -> dict[Tensor, Layout]:
-        averaged = self._trained(
-            lambda layout, param: layout.averages or AVERAGE in self.state.get(param, {})
-        )
-        if not averaged:
-            raise ValueError("there is no average of the weights: set ema_decay")
-        weights.refuse_fsdp1(averaged)
-        return averaged

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -93,28 +92,25 @@ def expect_placed_alike(
 _last_agreeing: list[list[Any]] = []
 
 
-def _layouts(specs: Sequence[Any], grads: Sequence[Any]) -> list[list[Any]]:
-    try:
-        return [[spec.mesh for spec in specs], [spec.placements for spec in specs]]
-    except AttributeError:
-        # A gradient without a spec is a plain tensor or None, and only the second always agrees.
-        absent = [grad is None for grad in grads]
-        return [[s and s.mesh for s in specs], [s and s.placements for s in specs], absent]
+def _placings(specs: Sequence[Any]) -> list[list[Any]]:
+    return [[spec and spec.mesh for spec in specs], [spec and spec.placements for spec in specs]]
 
 
 def align_grads(params: Sequence[Tensor], grads: Sequence[Any], name: Namer) -> list[Any]:
     """The gradients, redistributed where they are not placed like their parameters."""
-    specs, grad_specs, aligned = specs_of(params), specs_of(grads), list(grads)
-    is_eager = not torch.compiler.is_compiling()
-    if is_eager and all(map(is_, specs, grad_specs)):  # as under FSDP2
-        return aligned
-    found = _layouts(specs + grad_specs, grads) if is_eager else None
-    misplaced = [] if found and found == _last_agreeing else _misplaced(grads, specs)
-    if misplaced:
+    specs, aligned = specs_of(params), list(grads)
+    if not torch.compiler.is_compiling():
+        grad_specs = specs_of(grads)
+        if all(map(is_, specs, grad_specs)):  # as under FSDP2
+            return aligned
+        # A gradient without a spec is a plain tensor or None, and only the second always agrees.
+        found = [*_placings(specs + grad_specs), [grad is None for grad in grads]]
+        if found == _last_agreeing or not _misplaced(grads, specs):
+            # Even if they were equal: other objects than the next step's are slow to compare.
+            _last_agreeing[:] = found
+            return aligned
+    if misplaced := _misplaced(grads, specs):
         refuse_partial(params, name)
-    elif found:
-        # Even if they were equal: other objects than the next step's are slow to compare.
-        _last_agreeing[:] = found
     for index in misplaced:
         given, wanted = spec_of(grads[index]), specs[index]
         if given is None or wanted is None or given.mesh != wanted.mesh:
@@ -125,12 +121,8 @@ def align_grads(params: Sequence[Tensor], grads: Sequence[Any], name: Namer) -> 
 
 
 def refuse_partial(params: Sequence[Tensor], name: Namer) -> None:
-    partial = _api().Partial
-    placements = [() if spec is None else spec.placements for spec in specs_of(params)]
-    if not any(issubclass(kind, partial) for kind in set(map(type, chain(*placements)))):
-        return
-    for index, own in enumerate(placements):
-        if any(isinstance(placement, partial) for placement in own):
+    for index, spec in enumerate(specs_of(params)):
+        if spec is not None and any([placement.is_partial() for placement in spec.placements]):
             got = describe(params[index])
             raise ValueError(f"{name('param', index)}: expected Shard or Replicate, got {got}")
 
@@ -189,6 +181,25 @@ def cuts_of(param: Tensor) -> list[Cut]:
     spec = spec_of(param)
     placements = [(spec.placements[d], spec.mesh.size(d)) for d in sharded_dims(spec)]
     return [Cut(p.dim, shards, getattr(p, "split_factor", 1)) for p, shards in placements]
+
+
+# A DTensor in values that an op can carry: its shape, its shard's shape and device, the mesh's
+# device type, and for each cut its split factor, its dimension and the name of its process group.
+Sharding = Sequence[Any]
+
+
+def sharding_of(param: Tensor) -> Sharding | None:
+    spec = spec_of(param)
+    if spec is None:
+        return None
+    # A rank outside the mesh has no process groups, and nothing to step.
+    dims = sharded_dims(spec) if spec.mesh.get_coordinate() else []
+    cuts = [
+        [cut.split_factor, cut.dim, spec.mesh.get_group(d).group_name]
+        for d, cut in zip(dims, cuts_of(param))
+    ]
+    shard = local(param)
+    return [list(param.shape), list(shard.shape), str(shard.device), spec.mesh.device_type, cuts]
 
 
 def shard_span(length: int, shards: int, index: int) -> tuple[int, int]:

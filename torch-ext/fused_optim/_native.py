@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +17,10 @@ def _entry_point(name: str) -> Callable[..., Any]:
     return lambda *arguments: function(arguments)
 
 
-DECLARED = json.loads(_entry_point("start")(torch_facts()))
+DECLARED = _entry_point("start")(torch_facts())
 
 step = _entry_point("step")
+state_dtypes = _entry_point("state_dtypes")
 norm = _entry_point("norm")
 check_group = _entry_point("check_group")
 convert_blocks = _entry_point("convert_blocks")

@@ -16,10 +16,14 @@ from ._types import Group
 _TORCH_NAMES = {"lr": "learning rate", "eps": "epsilon value"}
 
 # The keys that some class here, or its counterpart in timm, honours.
-_KNOWN_KEYS = {"caution", *(key for rule in RULES.values() for key in rule.group_keys)}
+_KNOWN_KEYS = {"decoupled_decay", *(key for rule in RULES.values() for key in rule.group_keys)}
 _FOREIGN_KEYS = {name: _KNOWN_KEYS - set(rule.group_keys) for name, rule in RULES.items()}
 # Under these values, and otherwise under None, False and 0, such a key asks for nothing.
-_HARMLESS = {"bias_correction": (None, True, "global"), "second_moment": (None, "per_element")}
+_HARMLESS = {
+    "bias_correction": (None, True, "global"),
+    "grad_averaging": (None, True),
+    "second_moment": (None, "per_element"),
+}
 
 
 def plain(value: Any) -> Any:
@@ -105,5 +109,5 @@ def check_group(rule: Rule, group: Group, is_new: bool) -> None:
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: the kernels record no graph")
     _native.check_group(rule.name, group)
-    if rule.only_with:  # the options that the group does not use are checked too
-        _native.check_group(rule.name, {**group, rule.only_with: rule.of(group) is not rule})
+    if rule.switch:  # the options that the group does not use are checked too
+        _native.check_group(rule.name, {**group, rule.switch: rule.of(group) is not rule})

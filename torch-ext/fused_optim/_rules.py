@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,13 +10,11 @@ from torch import Tensor
 from ._native import DECLARED
 
 BLOCK_SIZE: int = DECLARED["block_size"]
-# The keys of a parameter's state that belong to no rule.
+# The keys of a parameter's state that no table lists.
 STEP: str = DECLARED["step"]
-RESIDUAL: str = DECLARED["residual"]
-AVERAGE: str = DECLARED["average"]
 REPEATS: str = DECLARED["repeats"]
 BLOCK_LAYOUT: str = DECLARED["block_layout"]
-# The keys of a group that Python reads between Muon's passes.
+# The keys of a group that Python reads between Muon's stages.
 RECIPE_KEYS = ("ns_coefficients", "ns_steps", "eps", "adjust_lr_fn", "matrices", "split")
 
 
@@ -34,65 +32,74 @@ class Option(NamedTuple):
 
 
 class State(NamedTuple):
+    """A row of a rule's table of states. csrc/rules/rule.h describes the columns."""
+
     key: str
+    extent: str
+    kind: str
+    start: float | None  # None for the weight
+    option: str | None  # that it depends on
+    choice: str | None
+    is_default_choice: bool
     # Its keys when it has 8 bits.
     codes: str
     scales: str
-    is_squared: bool
-    is_normalized: bool
-    counts_rows: bool
-    only_with: str | None
-    only_choice: str | None
-    per_row_with: str | None
 
-    def is_per_row(self, group: Mapping[str, Any]) -> bool:
-        return self.per_row_with is not None and group.get(self.per_row_with) == "per_row"
+    @property
+    def is_moment(self) -> bool:
+        return self.extent == "element" and self.kind in ("signed", "normalized", "squared")
 
     def is_used_by(self, group: Mapping[str, Any]) -> bool:
-        if self.only_with is None:
+        if self.option is None:
             return True
-        value = group.get(self.only_with)
-        return is_on(value) if self.only_choice is None else value == self.only_choice
+        value = group.get(self.option)
+        if self.choice:
+            return self.is_default_choice if value is None else value == self.choice
+        return value is not None if self.kind == "average" else is_on(value)
+
+    def shape_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        extents = {"element": shape, "row": shape[:1], "tensor": ()}
+        return (*extents[self.extent], *[2] * (self.kind == "low bits"))
 
 
 class Rule:
-    def __init__(self, declared: dict[str, Any]) -> None:
-        self.name: str = declared["name"]
-        self.by_rows: bool = declared["by_rows"]
-        self.has_two_passes: bool = declared["has_two_passes"]
-        self.options = [Option(**own) for own in declared["options"] if own["type"] != "fixed"]
-        self.states = [State(**state) for state in declared["states"]]
-        # Moments are the states that have a value for each element.
-        self.moments = [state for state in self.states if not state.counts_rows]
+    def __init__(self, declared: Sequence[Any]) -> None:
+        self.name, self.by_rows, self.first_stage, self._stage_option = declared[:4]
+        options, states, self.switch, otherwise = declared[4:]
+        self.options = [own for own in map(Option._make, options) if own.type != "fixed"]
+        self.states = list(map(State._make, states))
+        self.moments = [state for state in self.states if state.is_moment]
+        # A group that turns the switch off has another rule. The lists of keys cover both.
+        self.otherwise = Rule(otherwise) if otherwise else self
 
-        conditions = [state.only_with for state in self.states if state.only_with]
-        keys = [*(option.key for option in self.options), *conditions]
-        keys += RECIPE_KEYS if self.has_two_passes else ()
-        self.group_keys = list(
-            dict.fromkeys([*keys, "seed", "offload", *["lr_scale"] * self.by_rows])
-        )
-
-        # The tensors that are sharded like their parameter, and all of a parameter's own state.
-        self.sharded_keys = [state.key for state in self.states] + [RESIDUAL, AVERAGE]
-        self.sharded_keys += [state.codes for state in self.moments]
-        self.state_keys = [STEP, *self.sharded_keys, BLOCK_LAYOUT]
-        self.state_keys += [state.scales for state in self.moments]
-        # What `offload` keeps in host memory. The counter stays where the kernel counts.
-        self.offloaded_keys = [key for key in self.state_keys if key not in (STEP, BLOCK_LAYOUT)]
-
-        # A group that turns `only_with` off has another rule. The lists of keys cover both.
-        self.only_with: str | None = declared["only_with"]
-        self.otherwise = Rule(declared["otherwise"]) if self.only_with else self
-        if self.only_with:
-            self.group_keys = [*{*self.group_keys, *self.otherwise.group_keys, self.only_with}]
-            self.group_keys.sort()
-            self.sharded_keys = list(dict.fromkeys(self.sharded_keys + self.otherwise.sharded_keys))
-            self.state_keys = list(dict.fromkeys(self.state_keys + self.otherwise.state_keys))
+        keys = [own.key for own in self.options + self.otherwise.options]
+        keys += [self.switch, *RECIPE_KEYS] if self.first_stage == "external" else []
+        keys += ["seed", "offload", *["lr_scale"] * self.by_rows]
+        self.group_keys = list(dict.fromkeys(keys))
+        both = self.states + self.otherwise.states
+        moments = dict.fromkeys(state for state in both if state.is_moment)
+        codes, scales = [s.codes for s in moments], [s.scales for s in moments]
+        # The tensors that are sharded like their parameter, those that `offload` moves, and all.
+        self.sharded_keys = [*{s.key: True for s in both if s.extent != "tensor"}, *codes]
+        self.offloaded_keys = [*{s.key for s in both if s.extent == "element"}, *codes, *scales]
+        self.state_keys = [STEP, *{s.key: True for s in both}, *codes, *scales, BLOCK_LAYOUT]
 
     def of(self, group: Mapping[str, Any]) -> Rule:
         """The rule that steps this group."""
-        value = group.get(self.only_with) if self.only_with else None
+        value = group.get(self.switch) if self.switch else None
         return self if value is None or value else self.otherwise
 
+    def needs_whole_tensors(self, group: Mapping[str, Any]) -> bool:
+        """Whether an element's update depends on the others, wherever sharding has put them."""
+        rule = self.of(group)
+        has_stages = rule.first_stage != "apply" and not rule.by_rows
+        return has_stages and (not rule._stage_option or is_on(group.get(rule._stage_option)))
 
-RULES = {declared["name"]: Rule(declared) for declared in DECLARED["rules"]}
+    def has_two_extents(self, state: State) -> bool:
+        """Whether an option gives it a value for each element or for each row."""
+        return sum(other.key == state.key for other in self.states) > 1
+
+
+RULES = {declared[0]: Rule(declared) for declared in DECLARED["rules"]}
+# Every table ends in these two.
+RESIDUAL, AVERAGE = (state.key for state in RULES["adam"].states[-2:])

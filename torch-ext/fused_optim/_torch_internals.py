@@ -5,6 +5,7 @@ csrc/host/torch_internals.cpp does the same for the library.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ _VERSIONS_WITH_KNOWN_LAYOUT = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "
 
 # Nothing public tells whether torch.compile is in use without importing it, which takes a second.
 COMPILER_MODULE = "torch._dynamo"
+
+never_compiled = functools.cache(torch.compiler.disable)
 
 # torch is removing its tracer piece by piece.
 is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)
@@ -91,6 +94,11 @@ def varies_between_calls(number: float) -> bool:
 def is_fake(tensor: Tensor) -> bool:
     """Nothing public tells a tensor of FakeTensorMode."""
     return isinstance(local(tensor), torch._subclasses.FakeTensor)
+
+
+def outside_modes() -> Any:
+    """Inside, a new tensor is a real one. Nothing public suspends FakeTensorMode."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def has_kernel(op_name: str, dispatch_key: str) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._rules import RULES
-from ._state.layout import Layout, new_counter, zeros_like
+from ._state.schema import Schema, new_counter, placed
 from ._step.functional import expect_tensors, step_lists
 from ._types import Number, Params, Rounding
 from .optimizers.adam import step_adam_lists
@@ -281,11 +281,12 @@ def step_adamw_params(
 def _missing_state(
     param: Tensor, entry: Mapping[str, Any], rounding: Rounding
 ) -> dict[str, Tensor]:
-    added = {
-        key: zeros_like(param, Layout(RULES["adam"], {"rounding": rounding}).moment_dtype(param))
-        for key in ("moment1", "moment2")
-        if key not in entry
-    }
+    added = {}
+    for key in (key for key in ("moment1", "moment2") if key not in entry):
+        schema = Schema(RULES["adam"], {"rounding": rounding})
+        added[key] = placed(
+            schema.moments[0], param, schema.first_value(schema.moments[0], param, {})
+        )
     step = entry.get("step", 0)
     if not isinstance(step, Tensor) or step.dtype != torch.float32:
         added["step"] = new_counter(param, float(step))

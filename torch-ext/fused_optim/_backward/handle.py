@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .._optimizer import FusedOptimizer
+from .._state.fitting import parameter_name
+from .._step.live import rehearse
 from .._step.signals import signals_held_back
 from .._torch_internals import (
     at_end_of_backward,
@@ -24,7 +26,7 @@ from .._torch_internals import (
     revive_hooks,
     spec_of,
 )
-from .overlap import HeldBucket
+from .held import HeldBucket
 from .refusals import (
     check_limit,
     check_model,
@@ -36,7 +38,6 @@ from .refusals import (
     refuse_replicas,
     scaler_refusal,
 )
-from .rehearsal import forget_state, rehearse_step
 
 # A launch for each tensor would take several times as long, and more would only hold gradients.
 BUCKET_ELEMENTS = 1 << 26
@@ -126,7 +127,7 @@ class BackwardHandle:
         params = list(chain.from_iterable(group["params"] for group in groups))
         refuse_norms(groups)
         refuse_replicas(params)  # the ranks may have joined since
-        unproven = rehearse_step(optimizer, makes_state=self._is_first)
+        unproven = rehearse(optimizer._request(None, None), optimizer._fitter, self._is_first)
         self._is_first = False
         positions = {id(param): position for position, param in enumerate(params)}
         offloads = any(group.get("offload") for group in groups)
@@ -135,7 +136,7 @@ class BackwardHandle:
     def _refuse_if_taken(self, param_id: int, what: str) -> None:
         now, optimizer = self._round, self._optimizer()
         if now and optimizer and now.positions.get(param_id) in now.taken:
-            name = optimizer._name_tensor("param", now.positions[param_id])
+            name = parameter_name(optimizer.param_groups, now.positions[param_id])
             raise RuntimeError(
                 f"step_in_backward: {name} {what} after it was stepped. Call step() after each "
                 "backward that is meant to step it. A backward that only adds to the gradients "
@@ -237,7 +238,7 @@ class BackwardHandle:
         self._round = None
         self._follow_swaps(self._hooked)
         if now:
-            forget_state(optimizer, unused)
+            optimizer._fitter.forget(unused)
             refuse_late_options(now.options, options_of(groups, optimizer._rule.group_keys))
 
 
@@ -246,7 +247,7 @@ class _OnForward:
     """Readies a module's parameters for backward, or refuses what would make its steps wrong."""
 
     handle: Any  # a weak reference
-    params: list[Tensor]
+    params: list[nn.Parameter]
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         if torch.is_grad_enabled():

@@ -8,32 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from .. import _dtensor
-from .._torch_internals import local, process_group_named, spec_of
+from .._dtensor import Sharding
+from .._torch_internals import process_group_named
 from .._types import Group, Namer
 from .exchange import Axis
 from .recipe import Recipe, Shape, recipe_of, uses_muon
 from .schedule import Member, Team
-
-# A DTensor in values that an op can carry: its shape, its shard's shape and device, the mesh's
-# device type, and for each cut its split factor, its dimension and the name of its process group.
-Sharding = Sequence[Any]
-
-
-def sharding_of(param: Tensor) -> Sharding | None:
-    spec = spec_of(param)
-    if spec is None:
-        return None
-    # A rank outside the mesh has no process groups, and nothing to step.
-    dims = _dtensor.sharded_dims(spec) if spec.mesh.get_coordinate() else []
-    cuts = [
-        [cut.split_factor, cut.dim, spec.mesh.get_group(d).group_name]
-        for d, cut in zip(dims, _dtensor.cuts_of(param))
-    ]
-    shard = local(param)
-    return [list(param.shape), list(shard.shape), str(shard.device), spec.mesh.device_type, cuts]
 
 
 def _axis(name: str) -> Axis:

@@ -1,1 +1,1 @@
-"""The state of a parameter: its tensors, its conversions, and checkpoints."""
+"""The live state of a parameter: which tensors it has, and how they are made and converted."""

@@ -2,147 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._options import check_group
-from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule
-from .._types import Entry, Group, Namer
-from . import format_1, pinned
-from .conversion import Conversion, checked, is_packed, moments_in
+from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule, State
+from .._types import Entry, Group
+from . import pinned
+from .checks import checked, has_own_state, has_runs, is_packed, key_in
+from .conversion import Conversion
 from .graphs import GraphMemory, graph_refusal
-from .layout import Layout, explaining_shortage, is_16_bit, pinned_bytes, row_square_dtype
+from .schema import Schema, explaining_shortage, is_16_bit, pinned_bytes
+
+# A parameter's position among all, itself, its group, and that group's schema.
+Member = tuple[int, Tensor, Group, Schema]
 
 
-def has_own_state(entry: Mapping[str, object] | None, rule: Rule) -> bool:
-    """A wrapper may have put its own entries there before the first step."""
-    return entry is not None and any(entry.get(key) is not None for key in rule.state_keys)
+def parameter_name(groups: Sequence[Group], position: int) -> str:
+    """By its name, if the optimizer was given `named_parameters()`."""
+    for number, group in enumerate(groups):
+        if position < len(group["params"]):
+            names = group.get("param_names", ())
+            known = repr(names[position]) if position < len(names) else position
+            return f"parameter {known} of group {group.get('name', number)!r}"
+        position -= len(group["params"])
+    raise IndexError(position)
 
 
-def _moments_fit(entry: Entry, param: Tensor, layout: Layout) -> bool:
-    found = moments_in(entry, layout.rule)
-    if any(state not in found for state in layout.moments):
-        return False
-    if is_packed(entry):
-        is_live = all(getattr(entry.get(state.scales), "ndim", 0) == 1 for state in found)
-        return layout.is_packed and is_live and getattr(entry[BLOCK_LAYOUT], "is_cpu", False)
-    for state in found:
-        dtype = getattr(entry[state.key], "dtype", param.dtype)
-        dims = getattr(entry[state.key], "ndim", 0)
-        if state == layout.row_squares:
-            if dims > 1 or dtype != row_square_dtype(param):
-                return False
-            continue
-        if state.per_row_with and (
-            dims < param.dim() or dtype != getattr(entry[found[0].key], "dtype", dtype)
-        ):
+def _state_fits(state: State, entry: Entry, param: Tensor, schema: Schema) -> bool:
+    value = entry.get(key_in(entry, state))
+    if value is None or (state.is_moment and is_packed(entry)):
+        return value is not None and schema.is_packed
+    dtype, dims = getattr(value, "dtype", param.dtype), getattr(value, "ndim", 0)
+    if schema.rule.has_two_extents(state):
+        first = getattr(entry.get(schema.moments[0].key), "dtype", dtype)
+        if dims > 1 if state.extent == "row" else dims < param.dim() or dtype != first:
             return False
-        wanted = layout.moment_dtype(param, dtype)
-        # A dtype that no option explains is left for the step to refuse.
-        if dtype != wanted and (is_16_bit(dtype) or wanted != param.dtype or layout.state_dtype):
-            return False
-    return True
+    wanted = schema.dtype(state, param, dtype)
+    # A moment's dtype that no option explains is left for the step to refuse.
+    is_explained = is_16_bit(dtype) or wanted != param.dtype or schema.state_dtype
+    return dtype == wanted or (state.is_moment and not is_explained)
 
 
-def fits(entry: Entry, param: Tensor, layout: Layout) -> bool:
-    """Whether the entry has the layout's keys and dtypes. The step checks the rest."""
-    needed = [
-        STEP,
-        *[AVERAGE] * layout.averages,
-        *([layout.row_steps.key] if layout.row_steps else []),
-    ]
+def _fits(entry: Entry, param: Tensor, schema: Schema) -> bool:
+    """Whether the entry has the schema's keys and dtypes. The step checks the rest."""
+    has_live_blocks = getattr(entry.get(BLOCK_LAYOUT), "is_cpu", False) and not has_runs(entry)
     return (
-        all(entry.get(key) is not None for key in needed)
-        and (layout.master_weights if RESIDUAL in entry else not layout.has_residual(param))
-        and not format_1.is_format_1(entry)
-        and _moments_fit(entry, param, layout)
-        and not layout.misplaced(entry, param)
+        entry.get(STEP) is not None
+        and (schema.master_weights or RESIDUAL not in entry)
+        and (has_live_blocks or not is_packed(entry))
+        and all(_state_fits(s, entry, param, schema) for s in schema.states_for(param, entry))
+        and not schema.misplaced(entry, param)
     )
 
 
-def _was_widened(entry: Entry, param: Tensor, layout: Layout) -> bool:
+def _was_widened(entry: Entry, param: Tensor, schema: Schema) -> bool:
     """Whether only the parameter has changed, as when a 16-bit model is evaluated in float32."""
-    dtypes = (torch.bfloat16, torch.float16) if layout.state_dtype is None else ()
+    dtypes = (torch.bfloat16, torch.float16) if schema.state_dtype is None else ()
     earlier = (torch.empty(param.shape, dtype=dtype, device="meta") for dtype in dtypes)
-    return not is_16_bit(param.dtype) and any(fits(entry, own, layout) for own in earlier)
+    return not is_16_bit(param.dtype) and any(_fits(entry, own, schema) for own in earlier)
 
 
-class Fitter:
-    def __init__(
-        self, rule: Rule, adopt: Callable[[Entry, Group], Entry], graphs: GraphMemory
-    ) -> None:
-        """`adopt` gives an entry from another library this class's keys."""
-        self.rule, self.adopt, self.graphs = rule, adopt, graphs
+class Fitter(NamedTuple):
+    """An optimizer's groups and state."""
 
-    def for_step(
-        self,
-        groups: Sequence[Group],
-        state: Mapping[Tensor, Entry],
-        name: Namer,
-        is_due: Callable[[Tensor], bool] | None = None,
-    ) -> dict[Tensor, Entry]:
-        """New entries for those that are due, and whose state is missing or does not fit."""
+    rule: Rule
+    groups: list[Group]
+    state: dict[Tensor, Entry]
+    # Gives an entry from another library, or of an earlier format, today's keys.
+    adopt: Callable[[Entry, Tensor, Group], Entry]
+    graphs: GraphMemory
 
-        def takes_part(param: Tensor) -> bool:
-            return param.grad is not None or AVERAGE in state.get(param, {})
+    def members(self) -> Iterator[Member]:
+        position = -1
+        for group in self.groups:
+            schema = Schema(self.rule, group)
+            for param in group["params"]:
+                yield (position := position + 1), param, group, schema
 
-        unfit = list(self._unfit(groups, state, is_due or takes_part))
+    def schema_of(self, param: Tensor) -> Schema:
+        for group in self.groups:
+            if any(param is member for member in group["params"]):
+                return Schema(self.rule, group)
+        raise ValueError("param: expected a parameter of this optimizer, got another tensor")
+
+    def for_step(self) -> dict[Tensor, Entry]:
+        """New entries for the parameters in the step whose state is missing or does not fit."""
+        return self._new_entries(lambda p: p.grad is not None or AVERAGE in self.state.get(p, {}))
+
+    def make(self, is_wanted: Callable[[Tensor], bool]) -> list[Tensor]:
+        """Gives a state to the wanted parameters that have none yet, and returns those."""
+        made = self._new_entries(
+            lambda param: is_wanted(param) and not has_own_state(self.state.get(param), self.rule)
+        )
+        self.state.update(made)
+        return list(made)
+
+    def forget(self, params: list[Tensor]) -> None:
+        """Takes their states back. A wrapper's entries stay."""
+        for param in params:
+            entry = self.state.pop(param, {})
+            if rest := {k: v for k, v in entry.items() if k not in self.rule.state_keys}:
+                self.state[param] = rest
+
+    def in_place(self) -> None:
+        """Converts the state that there is, one parameter at a time."""
+        with explaining_shortage(self.rule, self.groups):
+            for member in self._unfit(lambda p: has_own_state(self.state.get(p), self.rule)):
+                _, param, _, schema = member
+                if not _was_widened(self.state[param], param, schema):
+                    self.state[param] = self._fit(*member)
+
+    def _unfit(self, is_due: Callable[[Tensor], bool]) -> Iterator[Member]:
+        for member in self.members():
+            _, param, _, schema = member
+            if is_due(param) and not _fits(self.state.get(param, {}), param, schema):
+                yield member
+
+    def _new_entries(self, is_due: Callable[[Tensor], bool]) -> dict[Tensor, Entry]:
+        unfit = list(self._unfit(is_due))
         if unfit and pinned.is_capturing():
             raise RuntimeError(
                 "a CUDA graph would make new state at every replay: take one step before capturing"
             )
-        for position, param, _, layout in unfit:
-            entry, rows = state.get(param, {}), layout.row_steps
-            # Code that rebuilds the state may have lost it, and a guess would be silently wrong.
-            if rows and has_own_state(entry, self.rule) and rows.key not in entry:
-                subject = name("param", position)
-                raise ValueError(f"{subject}: expected the state {rows.key!r}, got {list(entry)}")
-        new = [{**g, "params": [p]} for _, p, g, own in unfit if own.offloads and not state.get(p)]
-        with explaining_shortage(self.rule, groups):
+        for position, param, _, schema in unfit:
+            entry = self.state.get(param, {})
+            # Code that rebuilds the state may have lost a count, and a guess would be wrong.
+            lost = [s.key for s in schema.used if s.kind == "count" and s.key not in entry]
+            if lost and has_own_state(entry, self.rule):
+                subject = parameter_name(self.groups, position)
+                raise ValueError(f"{subject}: expected the state {lost[0]!r}, got {list(entry)}")
+        new = [
+            {**g, "params": [p]} for _, p, g, own in unfit if own.offloads and not self.state.get(p)
+        ]
+        with explaining_shortage(self.rule, self.groups):
             if new:
                 pinned.expect_available(pinned_bytes(self.rule, new))
-            return {
-                param: self._fit(state.get(param, {}), param, group, layout, name, position)
-                for position, param, group, layout in unfit
-            }
-
-    def in_place(self, groups: Sequence[Group], state: dict[Tensor, Entry], name: Namer) -> None:
-        """Converts the state that there is, one parameter at a time."""
-        with explaining_shortage(self.rule, groups):
-            for position, param, group, layout in self._unfit(groups, state, lambda _: True):
-                entry = state.get(param, {})
-                if has_own_state(entry, self.rule) and not _was_widened(entry, param, layout):
-                    state[param] = self._fit(entry, param, group, layout, name, position)
-
-    def _unfit(
-        self,
-        groups: Sequence[Group],
-        state: Mapping[Tensor, Entry],
-        is_due: Callable[[Tensor], bool],
-    ) -> Iterator[tuple[int, Tensor, Group, Layout]]:
-        position = -1
-        for group in groups:
-            layout = Layout(self.rule, group)
-            for param in group["params"]:
-                position += 1
-                if is_due(param) and not fits(state.get(param, {}), param, layout):
-                    yield position, param, group, layout
+            return {member[1]: self._fit(*member) for member in unfit}
 
     @torch.no_grad()
-    def _fit(
-        self, entry: Entry, param: Tensor, group: Group, layout: Layout, name: Namer, position: int
-    ) -> Entry:
+    def _fit(self, position: int, param: Tensor, group: Group, schema: Schema) -> Entry:
+        entry = self.state.get(param, {})
         if param in self.graphs:
-            raise graph_refusal(f"{name('param', position)} needs another state for its options")
+            raise graph_refusal(f"{parameter_name(self.groups, position)} needs another state")
         try:
             if not has_own_state(entry, self.rule):
-                return {**entry, **layout.create(param)}
+                return {**entry, **schema.create(param)}
             check_group(self.rule, group, is_new=False)
-            layout.moment_dtype(param)
             pinned.wait_for_steps()
-            entry = checked(self.adopt(entry, group), param, layout.rule)
-            return layout.settled(Conversion(param, layout, lambda _: True).convert(entry), param)
+            entry = checked(self.adopt(entry, param, group), param, schema.rule)
+            return schema.settled(Conversion(param, schema).convert(entry), param)
         except ValueError as error:
-            raise ValueError(f"{name('param', position)}: {error}") from None
+            raise ValueError(f"{parameter_name(self.groups, position)}: {error}") from None

@@ -30,15 +30,12 @@ class GraphMemory:
     def __bool__(self) -> bool:
         return bool(self._held)
 
-    def hold(self, params: Iterable[Tensor], state: Mapping[Tensor, Entry]) -> None:
+    def hold(self, params: Iterable[Tensor], state: Mapping[Tensor, Entry], unscales: bool) -> None:
+        """A step that unscales writes the gradients too."""
         for param in params:
             if tensors := tensors_in([state.get(param)]):
-                tensors += [param]
-                storages = {local(t).untyped_storage() for t in tensors if not t.is_sparse}
-                self._held[param] = self._held.get(param, set()) | storages
-
-    def hold_gradients(self, params: Iterable[Tensor]) -> None:
-        """A step that unscales writes them."""
-        for param in params:
-            if param in self and param.grad is not None and not param.grad.is_sparse:
-                self._held[param].add(local(param.grad).untyped_storage())
+                written = [*tensors, param, param.grad if unscales else None]
+                dense = (t for t in written if t is not None and not t.is_sparse)
+                self._held.setdefault(param, set()).update(
+                    local(t).untyped_storage() for t in dense
+                )

@@ -15,23 +15,16 @@ def as_bytes(residual: Tensor) -> Tensor:
     return residual.as_strided((*residual.shape, 1), strides).view(torch.uint8)
 
 
-def like_residual(param: Tensor, shard: Tensor) -> Tensor:
-    return _dtensor.like(param, shard, (*param.shape, 2))
-
-
-def new_residual(param: Tensor, device: torch.device) -> Tensor:
-    return like_residual(
-        param, as_bytes(torch.zeros_like(local(param), dtype=torch.int16, device=device))
-    )
-
-
 def exact_weight(
-    param: Tensor, residual: Tensor | None, device: torch.device | None = None
+    param: Tensor,
+    residual: Tensor | None,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """A copy of `param` in float32, or in complex64. By default it is on the same device."""
-    dtype = torch.complex64 if param.is_complex() else torch.float32
+    """A copy of `param`, by default on its device, and in float32 or complex64."""
+    dtype = dtype or (torch.complex64 if param.is_complex() else torch.float32)
     weight = local(param).detach().to(device, dtype, copy=True)
-    if residual is not None and param.dtype == torch.bfloat16:
+    if residual is not None and (param.dtype, dtype) == (torch.bfloat16, torch.float32):
         pairs = local(residual).to(weight.device)
         if pairs.dtype != torch.uint8 or pairs.shape != (*weight.shape, 2):
             raise ValueError(
@@ -44,8 +37,11 @@ def exact_weight(
     return _dtensor.like(param, weight)
 
 
-def split_into(value: Tensor, param: Tensor, residual: Tensor) -> None:
-    """Sets the two to `value`, which is a local tensor."""
+def set_weight(param: Tensor, residual: Tensor | None, value: Tensor) -> None:
+    """`value` is a local tensor."""
+    if residual is None or param.dtype != torch.bfloat16:
+        local(param).copy_(value)
+        return
     weight = value.to(torch.float32)
     bits = torch.where(weight.isnan(), torch.nan, weight).view(torch.int32)
     local(residual).copy_(as_bytes(bits.to(torch.int16)))

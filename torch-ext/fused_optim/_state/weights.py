@@ -1,129 +1,91 @@
-"""Whole models in float32: master weights and averages, in and out."""
+"""An optimizer's weights in float32, in and out: master weights and averages."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch import Tensor, nn
 
 from .. import _dtensor
-from .._torch_internals import fsdp_modules, is_managed_by_fsdp1, local
+from .._rules import AVERAGE, RESIDUAL, STEP
+from .._torch_internals import local
+from . import master, models, pinned
+from .fitting import Fitter
+from .schema import Schema
 
 
-def expect_settable(name: str, value: Any, param: Tensor) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.shape != param.shape or not _dtensor.placed_alike(value, param):
-        expected, got = (f"{_dtensor.describe(t)} of shape {list(t.shape)}" for t in (param, value))
-        raise ValueError(f"{name}: expected {expected}, got {got}")
+class Weights:
+    def __init__(self, fitter: Fitter) -> None:
+        self._fitter, self._state = fitter, fitter.state
+        pinned.wait_for_steps()
 
+    def exact(self, param: Tensor, schema: Schema | None = None) -> Tensor:
+        """Given its schema, the copy is where its state is."""
+        device = schema.device_for(param) if schema else None
+        has_residual = (schema or self._fitter.schema_of(param)).has_residual(param)
+        residual = self._state.get(param, {}).get(RESIDUAL) if has_residual else None
+        return master.exact_weight(param, residual, device)
 
-def refuse_fsdp1(params: Iterable[Tensor]) -> None:
-    if any(map(is_managed_by_fsdp1, params)):
-        raise RuntimeError(
-            "the optimizer cannot read or write whole weights under FSDP1, which keeps copies of "
-            "its own; use FSDP2"
-        )
+    def set_exactly(self, param: Tensor, value: Tensor) -> None:
+        schema = self._fitter.schema_of(param)
+        models.refuse_fsdp1([param])
+        if param.dtype != torch.float32 and not schema.has_residual(param):
+            raise ValueError(
+                f"param: expected float32, or bfloat16 with master_weights=True, got {param.dtype}"
+            )
+        models.expect_settable("value", value, param)
+        self._set(param, schema, value, restarts=False)
+        models.announce_write([param])
 
+    def export_masters(self, model: nn.Module) -> dict[str, Any]:
+        masters = self._trained(Schema.has_residual)
+        return models.state_dict_with(model, masters, lambda p: self.exact(p, masters[p]))
 
-def announce_write(params: Collection[Tensor]) -> None:
-    """Nothing may go on using what these parameters held before."""
-    increment_version(list(params))
-    torch.clear_autocast_cache()
-    # After a forward without a backward, FSDP2 keeps the weights that it gathered.
-    for module in fsdp_modules() if _dtensor.has_dtensors(set(map(type, params))) else ():
-        module.reshard()
+    def load(self, model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+        trained = self._trained(lambda *_: True)
+        models.refuse_fsdp1(trained)
+        models.load_into(model, state_dict, trained, lambda p, v: self._set(p, trained[p], v, True))
 
+    def export_averages(self, model: nn.Module) -> dict[str, Any]:
+        averaged, averages = self.averaged(), self.averages()
 
-def named_tensors(model: torch.nn.Module, needed: Collection[Tensor]) -> dict[str, Any]:
-    named = model.state_dict(keep_vars=True)
-    found = set(map(id, named.values()))
-    if needed and not any(param in needed for param in model.parameters()):
-        raise ValueError("model: expected one with this optimizer's parameters, got another")
-    for name, param in model.named_parameters():
-        if param in needed and id(param) not in found:
-            raise ValueError(f"model: expected its state_dict to hold {name} itself, got a copy")
-    return named
+        def average_of(param: Tensor) -> Tensor:
+            if param not in averages:
+                return self.exact(param, averaged[param])
+            return _dtensor.like(param, local(averages[param]).clone())
 
+        return models.state_dict_with(model, averaged, average_of)
 
-def state_dict_with(
-    model: torch.nn.Module, params: Collection[Tensor], value_of: Callable[[Tensor], Tensor]
-) -> dict[str, Any]:
-    """`model.state_dict()`, with other values for `params`. Tied weights stay one tensor."""
-    named, values = named_tensors(model, params), dict[Tensor, Tensor]()
-    for name, tensor in named.items():
-        if not isinstance(tensor, Tensor):
-            continue
-        if tensor not in values:
-            values[tensor] = value_of(tensor) if tensor in params else tensor.detach()
-        named[name] = values[tensor]
-    return named
+    def averaged(self) -> dict[Tensor, Schema]:
+        found = self._trained(lambda own, p: own.averages or AVERAGE in self._state.get(p, {}))
+        if not found:
+            raise ValueError("there is no average of the weights: set ema_decay")
+        models.refuse_fsdp1(found)
+        return found
 
+    def averages(self) -> dict[Tensor, Tensor]:
+        entries = {param: self._state.get(param, {}) for param in self.averaged()}
+        return {param: entry[AVERAGE] for param, entry in entries.items() if AVERAGE in entry}
 
-def load_into(
-    model: torch.nn.Module,
-    state_dict: Mapping[str, Any],
-    params: Collection[Tensor],
-    set_value: Callable[[Tensor, Tensor], None],
-) -> None:
-    """`model.load_state_dict`, checked before it writes, and with `set_value` for `params`."""
-    named, given = named_tensors(model, params), dict(state_dict)
-    # safetensors keeps one name of a tied weight.
-    by_tensor = {id(named[name]): value for name, value in given.items() if name in named}
-    for name, tensor in named.items():
-        if isinstance(tensor, Tensor) and id(tensor) in by_tensor:
-            given[name] = by_tensor[id(tensor)]
-    missing, unexpected = sorted(named.keys() - given.keys()), sorted(given.keys() - named.keys())
-    if missing or unexpected:
-        raise ValueError(f"state_dict: missing keys {missing}, unexpected keys {unexpected}")
-    for name, tensor in named.items():
-        if isinstance(tensor, Tensor):
-            if isinstance(given[name], Tensor) and given[name].shape == tensor.shape:
-                given[name] = _dtensor.own_part(given[name], tensor)
-            expect_settable(name, given[name], tensor)
+    def _trained(self, condition: Callable[[Schema, Tensor], bool]) -> dict[Tensor, Schema]:
+        """The parameters that are not frozen, or have been stepped, and meet the condition."""
+        return {
+            param: schema
+            for _, param, _, schema in self._fitter.members()
+            if (param.requires_grad or self._state.get(param)) and condition(schema, param)
+        }
 
-    model.load_state_dict(given)
-    for name, tensor in named.items():
-        if isinstance(tensor, Tensor) and tensor in params:
-            set_value(tensor, given[name])
-    announce_write(params)
-
-
-@contextmanager
-def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """The parameters hold these values inside, and their own bits afterwards."""
-
-    def write(sources: Mapping[Tensor, Tensor]) -> None:
-        for param, source in sources.items():
-            local(param).detach().copy_(local(source))
-        announce_write(sources)
-
-    # Beside an offloaded average there may be no room on the GPU.
-    own = {p: local(p).detach().to(local(value).device, copy=True) for p, value in values.items()}
-    try:
-        write(values)
-        yield
-    finally:
-        write(own)
-
-
-@contextmanager
-def keeping_buffers(model: torch.nn.Module | None) -> Iterator[None]:
-    """Whether they are changed or replaced inside, the buffers are as before afterwards."""
-    kept = [
-        (module, name, buffer, buffer.detach().clone())
-        for module in (() if model is None else model.modules())
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        for module, name, buffer, value in kept:
-            # Some cannot be written at all, such as those that are expanded.
-            if not torch.equal(local(buffer), local(value)):
-                buffer.detach().copy_(value)
-            setattr(module, name, buffer)
+    @torch.no_grad()
+    def _set(self, param: Tensor, schema: Schema, value: Tensor, restarts: bool) -> None:
+        if schema.has_residual(param) and RESIDUAL not in self._state.get(param, {}):
+            # torch.distributed.checkpoint expects a state for all trained parameters, or for none.
+            self._fitter.in_place()
+            self._fitter.make(lambda other: other.requires_grad or other is param)
+        entry = self._state.get(param, {})
+        master.set_weight(param, entry.get(RESIDUAL), local(value))
+        # Before the first step, the states that start as the weight have not started yet.
+        for state in schema.rule.states:
+            if state.start is None and state.key in entry and (restarts or entry[STEP] == 0):
+                local(entry[state.key]).copy_(schema.first_value(state, param, entry))

@@ -13,7 +13,7 @@ from .. import _dtensor
 from .._rules import RULES, STEP
 from .._torch_internals import is_watched, local_tensors
 from . import dispatch
-from .request import Columns, Request
+from .request import HAS_SUBCLASS, Columns, Request
 
 
 def has_dtensors(request: Request, *columns: Sequence[Any]) -> bool:
@@ -60,15 +60,17 @@ def _has_subclasses(columns: Columns) -> bool:
     return not set(map(type, chain(columns["param"], columns["grad"]))) <= _dtensor.PLAIN_TYPES
 
 
-def step_columns(request: Request, columns: Columns, is_sharded: bool) -> None:
+def step_columns(request: Request, columns: Columns, is_sharded: bool) -> int:
     request.grad_scale = _dtensor.whole(request.grad_scale)
     request.found_inf = _dtensor.whole(request.found_inf)
     if not is_watched():
         request.columns = _localize(request, columns) if is_sharded else columns
         # With entries, the library looks for subclasses too, and then declines.
-        if ("entry" in columns or not _has_subclasses(request.columns)) and request.run():
-            return
+        is_plain = "entry" in columns or not _has_subclasses(request.columns)
+        if is_plain and request.run() != HAS_SUBCLASS:
+            return request.outcome
     columns = with_state_columns(request.rule, columns)
     dispatch.step(request, _localize(request, columns) if is_sharded else columns)
     if is_sharded and not torch.compiler.is_compiling():
         increment_version([param for param in columns["param"] if param is not None])
+    return request.outcome

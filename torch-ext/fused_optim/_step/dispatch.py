@@ -20,11 +20,11 @@ from .._ops import add_op_namespace_prefix, ops
 from .._options import plain
 from .._rules import BLOCK_LAYOUT, RULES, STEP
 from .._torch_internals import has_kernel, is_jit_tracing, local, varies_between_calls
-from .request import Columns, Request, name_in_lists
+from .request import STEPPED, Columns, Request, name_in_lists
 
 _step_op, _norm_op = ops.step.default, ops.grad_norm.default
 
-# An op cannot carry the caller's names for its errors, or its `commit`.
+# An op cannot carry the caller's names for its errors, its `commit`, or a result.
 _eager_request: ContextVar[Request | None] = ContextVar("request", default=None)
 
 
@@ -121,7 +121,7 @@ def step(request: Request, columns: Columns) -> None:
         with torch.no_grad():
             _step_op(*arguments)
         return
-    token = _eager_request.set(request)
+    request.outcome, token = STEPPED, _eager_request.set(request)  # a fake kernel sets none
     try:
         _step_op(*arguments)
     finally:
@@ -138,11 +138,10 @@ def _step_kernel(*arguments: Any) -> None:
     request = Request(**_rebuild(json.loads(structure), dict(zip("wrfi", map(iter, items)))))
     for group in request.groups:
         group["params"] = range(group["params"])
-    if caller := _eager_request.get():
-        vars(request).update(
-            name_tensor=caller.name_tensor, name_option=caller.name_option, commit=caller.commit
-        )
-    request.run()
+    caller = _eager_request.get()
+    for name in ("name_tensor", "name_option", "commit", "may_fit") if caller else ():
+        setattr(request, name, getattr(caller, name))
+    (caller or request).outcome = request.run()
 
 
 def _norm_kernel(grads: Sequence[Tensor], grad_scale: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from .._types import Namer, Number
 from . import dispatch
 from .functional import expect_list
 from .request import name_in_lists
-from .rows import visible_part
+from .selection import visible_part
 
 
 def grad_norm(grads: Sequence[Tensor]) -> Tensor:

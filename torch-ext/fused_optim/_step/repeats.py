@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from .._state.layout import is_16_bit
 from .._state.pinned import is_capturing
+from .._state.schema import is_16_bit
 from .._state.storage import address_of
 
 # By storage and offset, because `param.data` is a new tensor at every step.

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from .. import _native
-from .._muon.members import Sharding, survey_of
-from .._muon.stages import Stage, stages_of
+from .._dtensor import Sharding
+from .._muon.members import survey_of
+from .._muon.waves import Stage, stages_of
 from .._rules import REPEATS, RULES, STEP
 from .._torch_internals import grads_of
 from .._types import Group, Masks, Number
-from . import rows, skips
+from . import selection, skips, sums
 from .repeats import repeats_of
 from .signals import signals_held_back
 
@@ -24,6 +26,11 @@ from .signals import signals_held_back
 # The keys are "param", "grad", those of the states or else "entry" for the dicts that hold them,
 # and for DTensors "mask" and "noise_id".
 Columns = dict[str, Sequence[Any]]
+
+
+# What the library says of a request. Under the last two it has written nothing, and Python is to
+# come back with columns in place of a tensor subclass, or with the state that was missing.
+STEPPED, HAS_SUBCLASS, NEEDS_STATE = range(3)
 
 
 def name_in_lists(key: str, index: int) -> str:
@@ -50,35 +57,55 @@ class Request:
     only: Sequence[int] | None = None
     # For an optimizer with `skip_nonfinite`: see skips.py.
     skip_counts: Tensor | None = None
-    # For Muon: the name of the replicas' process group, and for each parameter its `sharding_of`.
+    # Whether a state that is missing or unfit is reported as NEEDS_STATE, and not refused.
+    may_fit: bool = False
+    # For Muon: the name of the replicas' process group.
     replicas: str | None = None
+    # For each parameter whose rule needs all of it, how it is sharded.
     shardings: Sequence[Sharding | None] | None = None
+    outcome: int = STEPPED
+    _sums: dict[torch.device, Tensor] = field(default_factory=dict)
 
-    sparse_rows = staticmethod(rows.sparse_rows)
-    sorted_rows = staticmethod(rows.sorted_rows)
-    to_dense = staticmethod(rows.to_dense)
-    spread_over_a_row = staticmethod(rows.spread_over_a_row)
+    sparse_rows = staticmethod(selection.sparse_rows)
+    sorted_rows = staticmethod(selection.sorted_rows)
+    to_dense = staticmethod(selection.to_dense)
+    spread_over_a_row = staticmethod(selection.spread_over_a_row)
 
-    def run(self) -> bool:
-        """False if the library leaves a request without columns to Python."""
+    def run(self) -> int:
         rule, columns = RULES[self.rule], self.columns
         if columns and STEP not in columns and "entry" not in columns:
             tensors = zip(columns["param"], *(columns[state.key] for state in rule.moments))
             is_noisy = self.groups[0]["rounding"] != "nearest"
             columns[REPEATS] = [repeats_of(*own) if is_noisy else None for own in tensors]
-        with signals_held_back() if rule.has_two_passes else nullcontext():
-            has_run = bool(_native.step(self))
-        counts = self.skip_counts if has_run and not self.rehearses else None
+        runs_python = rule.first_stage == "external" or self.shardings
+        with signals_held_back() if runs_python else nullcontext():
+            self.outcome = _native.step(self)
+        counts = self.skip_counts if self.outcome == STEPPED and not self.rehearses else None
         if counts is not None and skips.count(counts, self.grad_norm):
-            grads = columns["grad"] if columns else grads_of(self._live_params())
+            grads = columns["grad"] if columns else grads_of(self.live_params())
             raise skips.refusal(grads, self.name_tensor)
-        return has_run
+        return self.outcome
 
-    def _live_params(self) -> list[Tensor]:
+    def live_params(self) -> list[Tensor]:
         return [param for group in self.groups for param in group["params"]]
 
-    def stages(self, positions: Sequence[int], copied: tuple[int, ...]) -> Iterator[Stage]:
-        params = self.columns["param"] if self.columns else self._live_params()
+    def _sums_on(self, device: torch.device) -> Tensor:
+        if device not in self._sums:
+            shape = (
+                sum(len(group["params"]) for group in self.groups),
+                _native.DECLARED["sum_words"],
+            )
+            self._sums[device] = torch.zeros(shape, dtype=torch.float64, device=device)
+        return self._sums[device]
+
+    def new_sums(self, param: Tensor) -> Tensor:
+        return self._sums_on(param.device)
+
+    def add_up_over_ranks(self) -> None:
+        sums.add_up(self.shardings or (), self._sums_on)
+
+    def waves(self, positions: Sequence[int], copied: tuple[int, ...]) -> Iterator[Stage]:
+        params = self.columns["param"] if self.columns else self.live_params()
         stepped = set(positions)
         survey = survey_of(
             self.groups, params, stepped, self.shardings, self.replicas, self.name_tensor

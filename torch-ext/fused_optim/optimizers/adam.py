@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._dense_optimizer import DenseOptimizer
@@ -94,9 +93,11 @@ class Adam(DenseOptimizer):
         decoupled_weight_decay: decay the weights as AdamW does.
         skip_zero_grads: leave an element and its moments alone where its gradient is exactly 0.
         differentiable: must be False.
+        caution: keep an update only where it has the gradient's sign.
     """
 
     _rule_name = "adam"
+    _trainer_options = ("lr", "weight_decay", "betas", "eps")
 
     def __init__(
         self,
@@ -107,24 +108,13 @@ class Adam(DenseOptimizer):
         weight_decay: float = 0,
         amsgrad: bool = False,
         *,
-        maximize: bool = False,
         decoupled_weight_decay: bool = False,
         skip_zero_grads: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
         differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        offload: bool = False,
+        caution: bool = False,
+        **options: Any,
     ) -> None:
-        if fused and differentiable:
+        if options.get("fused") and differentiable:
             raise RuntimeError("`fused` does not support `differentiable`")
         super().__init__(params, locals())
         _check_like_torch(self.defaults)
@@ -145,6 +135,7 @@ class AdamW(Adam):
         weight_decay: each step multiplies the weights by 1 - lr * weight_decay.
         amsgrad: divide by the largest second moment so far.
         differentiable: must be False.
+        caution: keep an update only where it has the gradient's sign.
     """
 
     def __init__(
@@ -156,28 +147,14 @@ class AdamW(Adam):
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
         *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
         differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        offload: bool = False,
+        caution: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad,
-            maximize=maximize, decoupled_weight_decay=True, foreach=foreach, capturable=capturable,
-            differentiable=differentiable, fused=fused, max_grad_norm=max_grad_norm,
-            skip_nonfinite=skip_nonfinite, rounding=rounding, master_weights=master_weights,
-            state_dtype=state_dtype, seed=seed, ema_decay=ema_decay, ema_warmup=ema_warmup,
-            offload=offload,
+            decoupled_weight_decay=True, skip_zero_grads=False, differentiable=differentiable,
+            caution=caution, **options,
         )  # fmt: skip
 
     def _adopt_group(self, group: Group) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from .._torch_internals import local
 from .._types import Entry, Group, Number, Params, Rounding
 
 # The tensors of a step, in the order in which the functions take them.
-COLUMNS = ("param", "grad", *(state.key for state in RULES["adan"].states))
+COLUMNS = ("param", "grad", *(state.key for state in RULES["adan"].moments))
 
 
 def adan(
@@ -76,9 +77,12 @@ class Adan(DenseOptimizer):
         eps: added to the denominator.
         weight_decay: each step divides the weights by 1 + lr * weight_decay.
         no_prox: decay the weights before the update instead, as AdamW does.
+        caution: keep an update only where it has the gradient's sign.
     """
 
     _rule_name = "adan"
+    _trainer_options = ("lr", "weight_decay", "eps")  # its betas do not mean what Adam's do
+    _others_keep_in_groups = {"step": "step"}
 
     def __init__(
         self,
@@ -92,36 +96,22 @@ class Adan(DenseOptimizer):
         foreach: bool | None = True,
         fused: bool | None = False,
         *,
-        maximize: bool = False,
-        capturable: bool = False,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        offload: bool = False,
+        caution: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(params, locals())
 
     @torch.no_grad()
     def restart_opt(self) -> None:
         """Resets the step counters and the moments. Master weights keep their precision."""
-        self._prepare_to_write()
-        keys = [STEP, *(key for s in self._rule.states for key in (s.key, s.codes, s.scales))]
+        self._for_writing()
+        keys = [STEP, *(key for s in self._rule.moments for key in (s.key, s.codes, s.scales))]
         for entry in self.state.values():
             for key in entry.keys() & keys:
                 local(entry[key]).zero_()
 
-    def _adopt_group(self, group: Group) -> None:
-        group.pop("step", None)
-
     def _adopt_entry(self, entry: Entry, saved_group: Group) -> Entry:
-        if "step" in entry or "step" not in saved_group:
-            return entry
-        # timm and sail-sg count in the group, and have no previous gradient after restart_opt().
-        adopted = {**entry, "step": saved_group["step"]}
-        if saved_group["step"] == 0 and "exp_avg" in entry:
-            adopted["neg_pre_grad"] = torch.zeros_like(entry["exp_avg"])
-        return adopted
+        # timm and sail-sg have no previous gradient after restart_opt().
+        if STEP not in entry and saved_group.get(STEP) == 0 and "exp_avg" in entry:
+            entry = {**entry, "neg_pre_grad": torch.zeros_like(entry["exp_avg"])}
+        return super()._adopt_entry(entry, saved_group)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Any
 
 from .._dense_optimizer import DenseOptimizer
-from .._types import Number, Params, Rounding
+from .._types import Number, Params
 
 
 class Lion(DenseOptimizer):
@@ -16,9 +16,11 @@ class Lion(DenseOptimizer):
         lr: the learning rate, usually a third to a tenth of AdamW's.
         betas: the momentum's weight in the update, and its decay.
         weight_decay: decoupled, as in AdamW.
+        caution: keep an update only where it has the gradient's sign.
     """
 
     _rule_name = "lion"
+    _trainer_options = ("lr", "weight_decay", "betas")
     _others_count_steps = False
 
     def __init__(
@@ -28,18 +30,7 @@ class Lion(DenseOptimizer):
         betas: tuple[Number, Number] = (0.9, 0.99),
         weight_decay: float = 0.0,
         *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        offload: bool = False,
+        caution: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(params, locals())

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
+from .._checkpoint.saving import mark_packed_buffers
 from .._dense_optimizer import DenseOptimizer
 from .._muon.cycle import CYCLE_KEY, following_the_cycle
 from .._muon.given_groups import is_unsorted, sorted_parts
 from .._muon.model_groups import groups_of
 from .._muon.recipe import recipe_of, uses_muon
-from .._state.saving import mark_packed_buffers
-from .._step.live import LiveRequest, parameter_name
+from .._state.fitting import parameter_name
+from .._step.live import LiveRequest
 from .._torch_internals import add_param_group
-from .._types import Group, Masks, Number, Params, Rounding
+from .._types import Group, Masks, Number, Params
 
 # Every group has these keys, because a distributed checkpoint carries no others.
 _GROUP_DEFAULTS = {"use_muon": True, "matrices": None, "split": None}
@@ -50,6 +51,7 @@ class Muon(DenseOptimizer):
     """
 
     _rule_name = "muon"
+    _trainer_options = ("lr", "weight_decay", "adamw_betas", "adamw_eps")
     _others_count_steps = False
     _has_sorted = False
 
@@ -68,19 +70,7 @@ class Muon(DenseOptimizer):
         adamw_betas: tuple[Number, Number] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         process_group: torch.distributed.ProcessGroup | None = None,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        offload: bool = False,
+        **options: Any,
     ) -> None:
         arguments = {**locals(), **_GROUP_DEFAULTS}
         del arguments["process_group"]
@@ -149,7 +139,7 @@ class Muon(DenseOptimizer):
 
     def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
         checkpoint = super()._to_checkpoint(packed)
-        mark_packed_buffers(checkpoint, *self._rule.states)
+        mark_packed_buffers(checkpoint, *self._rule.moments)
         return checkpoint
 
     def _adopt_group(self, group: Group) -> None:

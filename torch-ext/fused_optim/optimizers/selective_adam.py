@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from .._master_optimizer import MasterWeightOptimizer
-from .._optimizer import evaluate
+from .._optimizer import FusedOptimizer, evaluate
 from .._step.functional import expect_list, refuse_negative, step_lists
 from .._types import Closure, Masks, Number, Params, Rounding
 
@@ -76,10 +74,11 @@ def _checked_mask(mask: object) -> Tensor | None:
     return mask
 
 
-class SelectiveAdam(MasterWeightOptimizer):
+class SelectiveAdam(FusedOptimizer):
     """Adam on the visible rows only, for Gaussian splatting and embeddings.
 
     A group may have `lr_scale`, a tensor that broadcasts to one row and multiplies `lr` there.
+    Clipping goes by the visible rows' norm. `ema_decay`, `offload` and 8-bit states are refused.
 
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.
@@ -91,15 +90,12 @@ class SelectiveAdam(MasterWeightOptimizer):
             and "none" leaves the correction out, as gsplat does.
         decoupled_weight_decay: decay visible rows as AdamW does.
         second_moment: "per_row" keeps one value for a row, of the mean of its squared gradients.
-        max_grad_norm, skip_nonfinite: as in `Adam`, by the norm of the visible rows.
-        state_dtype: torch.float32 or torch.bfloat16; by default the parameter's.
-        maximize, rounding, master_weights, seed, fused, foreach, capturable: as in `Adam`.
-        ema_decay, offload: refused, if they are set.
     """
 
     _rule_name = "selective_adam"
+    _trainer_options = ("lr", "weight_decay", "betas", "eps")
     _optional_keys = {
-        **MasterWeightOptimizer._optional_keys,
+        **FusedOptimizer._optional_keys,
         "decoupled_weight_decay": False,
         "second_moment": "per_element",
         "maximize": False,
@@ -119,18 +115,7 @@ class SelectiveAdam(MasterWeightOptimizer):
         bias_correction: Literal["global", "none", "per_row"] = "global",
         decoupled_weight_decay: bool = False,
         second_moment: Literal["per_element", "per_row"] = "per_element",
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        offload: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(params, locals())
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
+from .._checkpoint.saving import mark_packed_buffers
 from .._dense_optimizer import DenseOptimizer
-from .._state.saving import mark_packed_buffers
-from .._types import Number, Params, Rounding
+from .._types import Number, Params
 
 
 class SGD(DenseOptimizer):
@@ -36,20 +34,8 @@ class SGD(DenseOptimizer):
         weight_decay: float = 0,
         nesterov: bool = False,
         *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
         differentiable: bool = False,
-        fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        rounding: Rounding | None = None,
-        master_weights: bool = False,
-        state_dtype: torch.dtype | str | None = None,
-        seed: int = 0,
-        ema_decay: float | None = None,
-        ema_warmup: bool = True,
-        offload: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(params, locals())
         if nesterov and (momentum <= 0 or dampening != 0):
@@ -57,5 +43,5 @@ class SGD(DenseOptimizer):
 
     def _to_checkpoint(self, packed: dict[str, Any]) -> dict[str, Any]:
         checkpoint = super()._to_checkpoint(packed)
-        mark_packed_buffers(checkpoint, *self._rule.states)
+        mark_packed_buffers(checkpoint, *self._rule.moments)
         return checkpoint

@@ -1,0 +1,80 @@
+// What the host and the backends know of the rules at run time. Only a rule's slot sees its header.
+#pragma once
+
+#include <span>
+
+#include "rules/rule.h"
+
+namespace fused_optim {
+
+// Which of a rule's moments are of which kind, with a bit for each.
+struct MomentKinds {
+  int count;
+  uint32_t squared, normalized;
+};
+
+// Of the first `count` moments among these states.
+constexpr MomentKinds moment_kinds(std::span<const State> states, int count) {
+  MomentKinds kinds{};
+  for (const State& state : states) {
+    if (!state.is_moment() || kinds.count == count) continue;
+    kinds.squared |= (state.kind == State::kSquared) << kinds.count;
+    kinds.normalized |= (state.kind == State::kNormalized) << kinds.count;
+    ++kinds.count;
+  }
+  return kinds;
+}
+
+struct RuleInfo {
+  const char* name;
+  std::span<const Option> options;
+  std::span<const State> states;
+  std::span<const Stage> stages;
+  bool by_rows;
+  const char* skips_with;
+  const char* only_with;
+  const RuleInfo* otherwise;
+  const char* kernels_of;
+  // False if the rule lacks the format. Otherwise it gives the 16-bit gradient that goes with it.
+  bool (*has_format)(FormatId format, StorageId& narrow_grad);
+};
+
+template <class AnyRule>
+const RuleInfo* info_of() {
+  if constexpr (std::is_void_v<AnyRule>) {
+    return nullptr;
+  } else {
+    const auto has_format = [](FormatId id, StorageId& narrow_grad) {
+      return AnyRule::Formats::visit(
+          id, [&](auto format) { narrow_grad = decltype(format)::NarrowGrad::kId; });
+    };
+    static const RuleInfo info{AnyRule::kName,      AnyRule::kOptions,
+                               AnyRule::kStates,    AnyRule::kStages,
+                               AnyRule::kByRows,    AnyRule::kSkipsWith,
+                               AnyRule::kOnlyWith,  info_of<typename AnyRule::Otherwise>(),
+                               AnyRule::kKernelsOf, has_format};
+    return &info;
+  }
+}
+
+// Each slot that has a rule puts it here when the library loads.
+constexpr int kRuleSlots = 12;
+inline const RuleInfo* listed_rules[kRuleSlots];
+
+// One stage of a rule, with a number of moments, in one format.
+struct KernelId {
+  int rule;  // its slot
+  Stage::Kind stage;
+  int moments;
+  FormatId format;
+  bool operator==(const KernelId&) const = default;
+
+  MomentKinds kinds() const { return moment_kinds(listed_rules[rule]->states, moments); }
+};
+
+inline KernelId without_moments(int rule, StorageId weights) {
+  const StorageId exact = weights == StorageId::kFloat64 ? weights : StorageId::kFloat32;
+  return {rule, Stage::kApply, 0, {weights, exact}};
+}
+
+}  // namespace fused_optim

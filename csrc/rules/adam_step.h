@@ -1,0 +1,43 @@
+// The arithmetic of Adam (Kingma and Ba, 2015), which the rules that build on it share.
+//
+//   g <- g + wd * p, or with decoupled decay p <- p * (1 - lr * wd)
+//   m <- beta1 * m + (1 - beta1) * g
+//   v <- beta2 * v + (1 - beta2) * g^2
+//   p <- p - lr / (1 - beta1^t) * m / (sqrt(v) / sqrt(1 - beta2^t) + eps)
+#pragma once
+
+#include "moments.h"
+#include "rule.h"
+
+namespace fused_optim {
+
+template <class Real>
+struct AdamStep {
+  MovingAverage<Real> first, second;
+  Real shrink, l2, step_size, root_scale, eps;
+
+  FO_INLINE AdamStep(Now now, double beta1, double beta2, double eps, double weight_decay,
+                     bool decoupled)
+      : first(beta1),
+        second(beta2),
+        shrink(decoupled ? 1 - now.lr * weight_decay : 1),
+        l2(decoupled ? 0 : weight_decay),
+        step_size(now.lr / bias_correction(log(beta1), now.step)),
+        root_scale(1 / square_root(bias_correction(log(beta2), now.step))),
+        eps(eps) {}
+
+  FO_INLINE Real with_penalty(Real g, Real p) const { return l2 != 0 ? g + l2 * p : g; }
+
+  FO_INLINE void add_to_moments(Real g, Real& m, Real& v) const {
+    m = first.add(m, g);
+    v = second.add_square(v, g);
+  }
+
+  FO_INLINE Real update(Real m, Real v) const {
+    return step_size * (m / (square_root(v) * root_scale + eps));
+  }
+
+  FO_INLINE void descend(Real& p, Real m, Real v) const { p = p * shrink - update(m, v); }
+};
+
+}  // namespace fused_optim

@@ -1,0 +1,2 @@
+#define FO_SLOT 0
+#include "cpu/slot.h"

@@ -1,0 +1,2 @@
+#define FO_SLOT 0
+#include "cuda/slot.cuh"

@@ -1,0 +1,2 @@
+#define FO_SLOT 1
+#include "cuda/slot.cuh"

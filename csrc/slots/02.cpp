@@ -1,0 +1,2 @@
+#define FO_SLOT 2
+#include "cpu/slot.h"

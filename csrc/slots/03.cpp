@@ -1,0 +1,2 @@
+#define FO_SLOT 3
+#include "cpu/slot.h"

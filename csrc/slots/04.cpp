@@ -1,0 +1,2 @@
+#define FO_SLOT 4
+#include "cpu/slot.h"

@@ -1,0 +1,2 @@
+#define FO_SLOT 4
+#include "cuda/slot.cuh"

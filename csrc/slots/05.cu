@@ -1,0 +1,2 @@
+#define FO_SLOT 5
+#include "cuda/slot.cuh"

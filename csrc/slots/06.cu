@@ -1,0 +1,2 @@
+#define FO_SLOT 6
+#include "cuda/slot.cuh"

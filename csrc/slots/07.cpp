@@ -1,0 +1,2 @@
+#define FO_SLOT 7
+#include "cpu/slot.h"

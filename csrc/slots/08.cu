@@ -1,0 +1,2 @@
+#define FO_SLOT 8
+#include "cuda/slot.cuh"

@@ -1,0 +1,2 @@
+#define FO_SLOT 9
+#include "cpu/slot.h"

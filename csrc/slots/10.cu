@@ -1,0 +1,2 @@
+#define FO_SLOT 10
+#include "cuda/slot.cuh"

@@ -1,0 +1,2 @@
+#define FO_SLOT 11
+#include "cpu/slot.h"

@@ -1,0 +1,2 @@
+#define FO_SLOT 11
+#include "cuda/slot.cuh"

@@ -1,0 +1,1 @@
+"""Saving and loading: checkpoints of every format, and those of other libraries."""

@@ -1,0 +1,169 @@
+"""Which rows of a rule's table of states a group's options ask for, and their forms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _dtensor, _native
+from .._options import state_dtype_of
+from .._rules import RESIDUAL, STEP, Rule, State
+from .._torch_internals import is_fake, local, outside_modes
+from .._types import Entry, Group
+from . import blocks, master, pinned
+
+_STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)  # in the library's order
+
+
+def is_16_bit(dtype: torch.dtype) -> bool:
+    return dtype in (torch.bfloat16, torch.float16, torch.complex32)
+
+
+def widened(param: Tensor) -> torch.dtype:
+    return torch.complex64 if param.is_complex() else torch.float32
+
+
+def new_counter(param: Tensor, step: float) -> Tensor:
+    return torch.full((), step, dtype=torch.float32, device=local(param).device)
+
+
+@functools.cache
+def _dtypes(rule: Rule, dtype: torch.dtype, *precision: Any) -> dict[State, torch.dtype]:
+    with outside_modes():
+        names = _native.state_dtypes(
+            rule.name, torch.empty(0, dtype=dtype, device="cpu"), *precision
+        )
+    return {state: getattr(torch, name, dtype) for state, name in zip(rule.states, names)}
+
+
+class Schema:
+    def __init__(self, rule: Rule, group: Mapping[str, Any]) -> None:
+        self.rule = rule = rule.of(group)
+        self.used = [state for state in rule.states if state.is_used_by(group)]
+        self.moments = [state for state in self.used if state.is_moment]
+        self.state_dtype = state_dtype_of(group)
+        self.is_packed = self.state_dtype == torch.int8
+        self.is_stochastic = group.get("rounding") != "nearest"
+        self.master_weights = bool(group.get("master_weights"))
+        self.averages = group.get("ema_decay") is not None
+        self.offloads = bool(group.get("offload"))
+
+    def has_residual(self, param: Tensor) -> bool:
+        return self.master_weights and param.dtype == torch.bfloat16
+
+    def states_for(self, param: Tensor, entry: Entry) -> list[State]:
+        """Those in use, and those of the entry whose option is off for now."""
+        used_keys = {state.key for state in self.used}
+
+        def is_wanted(state: State) -> bool:
+            is_there = entry.get(state.key) is not None or state.codes in entry
+            if state.key == RESIDUAL:
+                # A model may be in float32 for a moment, and its residuals are good afterwards.
+                return self.has_residual(param) or (self.master_weights and is_there)
+            return state in self.used or (is_there and state.key not in used_keys)
+
+        return list(filter(is_wanted, self.rule.states))
+
+    def dtype(self, state: State, param: Tensor, found: torch.dtype | None = None) -> torch.dtype:
+        """Unless a dtype is asked for, a float32 moment `found` beside 16-bit weights stays."""
+        asked = _STATE_DTYPES.index(self.state_dtype)
+        dtypes = _dtypes(self.rule, param.dtype, self.is_stochastic, self.master_weights, asked)
+        stays = state.is_moment and not asked and is_16_bit(param.dtype) and found == widened(param)
+        return widened(param) if stays else dtypes[state]
+
+    def refuse_what_is_not_built(self, param: Tensor) -> None:
+        if not (param.is_floating_point() or param.is_complex()):
+            raise ValueError(f"expected floating-point weights, got {param.dtype}")
+        self.dtype(self.rule.states[0], param)
+
+    def form(self, state: State, param: Tensor, found: torch.dtype | None = None) -> Tensor:
+        """A meta tensor like this rank's part of the state."""
+        shard, dtype = local(param), self.dtype(state, param, found)
+        if state.key == RESIDUAL:
+            return master.as_bytes(torch.empty_like(shard, dtype=torch.int16, device="meta"))
+        if state.extent == "element":
+            return torch.empty_like(shard, dtype=dtype, device="meta")
+        return torch.empty(state.shape_for(shard.shape), dtype=dtype, device="meta")
+
+    def is_offloaded(self, param: Tensor) -> bool:
+        return self.offloads and pinned.gpu_of(param) is not None
+
+    def device_for(self, param: Tensor, extent: str = "element") -> torch.device:
+        is_moved = extent == "element" and self.is_offloaded(param)
+        return torch.device("cpu") if is_moved else local(param).device
+
+    def first_value(self, state: State, param: Tensor, entry: Entry) -> Tensor:
+        """Of this rank's part. It is not pinned yet."""
+        form, device = self.form(state, param), self.device_for(param, state.extent)
+        if state.start is None:
+            return local(master.exact_weight(param, entry.get(RESIDUAL), device, form.dtype))
+        # Rows that begin to count have been there for all earlier steps.
+        start = float(entry.get(STEP, 0)) if state.kind == "count" else state.start
+        return torch.full_like(form, start, device=device)
+
+    def create(self, param: Tensor) -> Entry:
+        entry, states = {STEP: new_counter(param, 0)}, self.states_for(param, {})
+        self.refuse_what_is_not_built(param)
+        if self.is_packed:
+            entry.update(blocks.create(param, self.moments, self.device_for(param)))
+        for state in (own for own in states if not (self.is_packed and own.is_moment)):
+            entry[state.key] = placed(state, param, self.first_value(state, param, {}))
+        return self.settled(entry, param)
+
+    def misplaced(self, entry: Entry, param: Tensor) -> list[str]:
+        """The keys of the tensors that are in pinned memory and should not be, or the reverse."""
+        # The states of a model that was moved to the CPU may stay where they are.
+        if pinned.gpu_of(param) is None or is_fake(param):
+            return []
+        return [
+            key
+            for key in self.rule.offloaded_keys
+            if isinstance(value := entry.get(key), Tensor)
+            and value.layout == torch.strided
+            and local(value).numel() > 0
+            and pinned.is_ours(value) != self.offloads
+        ]
+
+    def settled(self, entry: Entry, param: Tensor) -> Entry:
+        """An entry that was made on `device_for(param)`, in pinned memory if it is offloaded."""
+        gpu = pinned.gpu_of(param)
+        if not self.offloads or gpu is None:
+            return entry
+        return {**entry, **{k: pinned.copy_of(entry[k], gpu) for k in self.misplaced(entry, param)}}
+
+
+def placed(state: State, param: Tensor, shard: Tensor) -> Tensor:
+    """This rank's part of a state, as a DTensor if its parameter is one and sharding cuts it."""
+    if state.extent == "tensor":
+        return shard
+    is_alike = state.extent == "element" and state.key != RESIDUAL
+    return _dtensor.like(param, shard, None if is_alike else state.shape_for(param.shape))
+
+
+def pinned_bytes(rule: Rule, groups: Sequence[Group]) -> int:
+    """What the offloaded states of all trainable parameters take."""
+    total = 0
+    for group in groups:
+        schema = Schema(rule, group)
+        for param in group["params"]:
+            if (param.requires_grad or param.grad is not None) and schema.is_offloaded(param):
+                entry = schema.create(torch.empty_like(local(param), device="meta"))
+                total += sum(entry[key].nbytes for key in entry if key in rule.offloaded_keys)
+    return total
+
+
+@contextmanager
+def explaining_shortage(rule: Rule, groups: Sequence[Group]) -> Iterator[None]:
+    try:
+        yield
+    except pinned.Shortage as error:
+        needed = pinned_bytes(rule, groups)
+        raise RuntimeError(
+            f"offload=True needs {needed / 2**30:.2f} GiB ({needed} bytes) of pinned host memory "
+            f"for the state, and could not get it: {error}"
+        ) from None

@@ -1,0 +1,1 @@
+"""Works with transformers' Trainer, without importing it."""
