@@ -35,10 +35,20 @@ RULES: dict[str, tuple[int, dict[str, Any]]] = {
     "Adan": (4, {}),
     "AdamWScheduleFree": (2, {}),
     "Lamb": (2, {"max_grad_norm": None}),
+    "Adafactor": (0, {"relative_step": False, "scale_parameter": False}),
+    "CAME": (1, {}),
+    "Prodigy": (4, {}),
+    "AdEMAMix": (3, {}),
+    "RMSprop": (1, {}),
+    "Adagrad": (1, {}),
+    "RAdam": (2, {}),
     "Lion": (1, {}),
     "Muon": (1, {}),
     "SGD": (1, {"momentum": 0.9}),
 }
+MORE_RULES = [
+    name for name in RULES if name not in ("AdamW", "SelectiveAdam", "Adan", "Lion", "Muon", "SGD")
+]
 
 
 @dataclass(frozen=True)
@@ -77,8 +87,9 @@ class Case:
 
     @property
     def extra_reads(self) -> int:
-        """How many arrays a rule with sums reads a second time, at the least."""
-        return 3 if self.rule == "Lamb" else 2 * (self.variation == CAUTION)
+        """How many arrays a rule with sums must read again, less those that it need not write."""
+        reads = {"Lamb": 3, "Adafactor": 2, "CAME": 4, "Prodigy": 2, CAUTION: 2}
+        return reads.get(self.variation, reads.get(self.rule, 0))
 
     @property
     def bytes_held(self) -> float:
@@ -173,8 +184,9 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     many = "sdxl lora" if device == "cuda" else "small matrices"
     yield Case("More rules", many)
     for workload, dtype in [(large[0], F32), (large[0], BF16), (many, F32)]:
-        for rule, variation in [("AdamWScheduleFree", ""), ("Lamb", ""), ("AdamW", CAUTION)]:
-            yield Case("More rules", workload, rule, dtype, variation=variation)
+        yield Case("More rules", workload, dtype=dtype, variation=CAUTION)
+        for rule in MORE_RULES:
+            yield Case("More rules", workload, rule, dtype)
     yield Case("Clipping", "lora", clip=True)
     for variation in ("a group each", "DTensors"):
         yield Case("Layouts", "lora", variation=variation)

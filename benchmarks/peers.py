@@ -7,6 +7,7 @@ import importlib.util
 import sys
 import types
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils import cpp_extension
 
-from .cases import AVERAGED, CAUTION, LR_SCALE, ONE_EACH, Case
+from .cases import AVERAGED, CAUTION, LR_SCALE, ONE_EACH, RULES, Case
 from .timing import Step
 
 LR = 1e-3
@@ -41,6 +42,10 @@ def timm_adan() -> Any:
     return timm_module("adan").Adan
 
 
+def installed(module: str, name: str) -> Callable[..., Any]:
+    return lambda *args, **options: getattr(importlib.import_module(module), name)(*args, **options)
+
+
 def _schedule_free(params: list[Tensor], **options: Any) -> Any:
     optimizer = installed("schedulefree", "AdamWScheduleFree")(params, **options)
     optimizer.train()
@@ -56,7 +61,20 @@ _ONLY_PEERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "Adan": ("timm", _from_timm("adan", "Adan")),
     "AdamWScheduleFree": ("schedulefree", _schedule_free),
     "Lamb": ("timm", _from_timm("lamb", "Lamb", max_grad_norm=None)),
-    "Lion": ("lion-pytorch", lambda *args, **own: installed("lion_pytorch", "Lion")(*args, **own)),
+    "Lion": ("lion-pytorch", installed("lion_pytorch", "Lion")),
+    "Adafactor": (
+        "transformers",
+        partial(installed("transformers.optimization", "Adafactor"), **RULES["Adafactor"][1]),
+    ),
+    "CAME": ("came-pytorch", installed("came_pytorch", "CAME")),
+    "Prodigy": ("prodigyopt", installed("prodigyopt", "Prodigy")),
+    "AdEMAMix": (
+        "pytorch-optimizer",
+        partial(
+            installed("pytorch_optimizer", "AdEMAMix"), weight_decay=0.01, weight_decouple=True
+        ),
+    ),
+    **{name: ("torch", getattr(torch.optim, name)) for name in ("RMSprop", "Adagrad", "RAdam")},
     CAUTION: ("timm", _from_timm("adamw", "AdamWLegacy", caution=True)),
 }
 
@@ -104,10 +122,6 @@ def _dense(case: Case, name: str, make: Callable[..., Any], **options: Any) -> C
         )
 
     return Contender(name, make_step, options.get("capturable", False))
-
-
-def installed(module: str, name: str) -> Callable[..., Any]:
-    return lambda *args, **options: getattr(importlib.import_module(module), name)(*args, **options)
 
 
 def _sparse_adam(params: list[Tensor], mask: Tensor) -> Step:

@@ -62,9 +62,16 @@ class Row(NamedTuple):
         return self.cls is not MuonOfAnyShape
 
     @property
+    def rule(self):
+        return private_module("_rules").RULES[self.cls._rule_name]
+
+    @property
     def is_same_on_every_device(self):
-        """A row's own bias correction takes expm1 in float32, which CUDA rounds in its own way."""
-        return self.is_elementwise and self.options.get("bias_correction") != "per_row"
+        """Devices and shardings add up a tensor in different orders. CUDA also has its own expm1,
+        which a row's bias correction takes in float32, and its own pow."""
+        sums = self.rule.first_stage != "apply" and not (self.by_rows or self.rule._stage_option)
+        is_adamw = self.cls is MuonAsAdamW
+        return (is_adamw or not sums) and self.options.get("bias_correction") != "per_row"
 
     @property
     def formats(self):
@@ -82,25 +89,31 @@ class Row(NamedTuple):
         return [state.key for state in self.states if state.is_moment]
 
 
-def _unclipped(cls):
-    """A clip that is on by default would tie each tensor's step to the others'."""
-    clips = inspect.signature(cls).parameters["max_grad_norm"].default
-    return {"max_grad_norm": None} if clips else {}
+def _usual_options(cls):
+    """With these a class follows `lr`, and no clip ties one tensor's step to the others'."""
+    defaults = {key: own.default for key, own in inspect.signature(cls).parameters.items()}
+    unclipped = {"max_grad_norm": None} if defaults["max_grad_norm"] else {}
+    rate = {} if isinstance(defaults["lr"], float) else {"lr": 1e-3}
+    rate = {"lr": 1e-3, "d0": 1.0} if "d0" in defaults else rate
+    return {**cls._trainer_defaults, **unclipped, **rate}
 
 
 _VARIANTS = [
     Row("AMSGrad", optim.AdamW, {"amsgrad": True}),
-    Row("CautiousAdamW", optim.AdamW, {"caution": True}),
+    Row("CautiousAdamW", optim.AdamW, {"caution": True, "cautious_decay": True}),
+    Row("CentredRMSprop", optim.RMSprop, {"centered": True}),
     Row("MomentumSGD", optim.SGD, {"momentum": 0.9}),
     Row("MuonAsAdamW", MuonAsAdamW, {}),
     Row("PerRowAdam", optim.SelectiveAdam, {"bias_correction": "per_row"}),
     Row("RowWiseAdam", optim.SelectiveAdam, {"second_moment": "per_row"}),
 ]
 _EXPORTS = {name: getattr(optim, name) for name in optim.__all__} | {"Muon": MuonOfAnyShape}
-CLASSES = [Row(k, cls, _unclipped(cls)) for k, cls in _EXPORTS.items() if isinstance(cls, type)]
+CLASSES = [Row(k, cls, _usual_options(cls)) for k, cls in _EXPORTS.items() if isinstance(cls, type)]
 ALL = CLASSES + _VARIANTS
 DENSE = [row for row in ALL if not row.by_rows]
 ELEMENTWISE = [row for row in DENSE if row.is_elementwise]
+# A parameter's step does not depend on the others'.
+SEPARABLE = [row for row in DENSE if not row.rule.shared_keys]
 BY_LABEL = {row.label: row for row in ALL}
 # For the tests of formats. At a rate of 0 these leave any weight alone, even an infinite one.
 PLAIN = [BY_LABEL[name] for name in ("AdamW", "Adan", "Lion", "Muon", "SGD")]

@@ -23,9 +23,13 @@ _Formats = list[tuple[torch.dtype, dict[str, Any]]]
 _SHAPE = (4096, 45)
 _ROUNDS, _STEPS = 31, 3
 
-_DENSE_OPTIMIZERS = ("AdamW", "AdamWScheduleFree", "Adan", "Lamb", "Lion", "Muon", "SGD")
+_DENSE_OPTIMIZERS = ("AdamW", "Adafactor", "Adan", "Lamb", "Lion", "Muon", "Prodigy", "SGD")
 # Muon without its iteration is the passes alone.
-_OWN_OPTIONS: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Muon": {"ns_steps": 0}}
+_OWN_OPTIONS: dict[str, dict[str, Any]] = {
+    "Adafactor": {"relative_step": False},
+    "SGD": {"momentum": 0.9},
+    "Muon": {"ns_steps": 0},
+}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SHARED_FORMATS: _Formats = [
     *((dtype, {}) for dtype in _FLOATS),

@@ -1,6 +1,7 @@
 // What the host and the backends know of the rules at run time. Only a rule's slot sees its header.
 #pragma once
 
+#include <bit>
 #include <span>
 
 #include "rules/rule.h"
@@ -13,11 +14,12 @@ struct MomentKinds {
   uint32_t squared, normalized;
 };
 
-// Of the first `count` moments among these states.
-constexpr MomentKinds moment_kinds(std::span<const State> states, int count) {
+// `used` has a bit for each of the moments among these states.
+constexpr MomentKinds moment_kinds(std::span<const State> states, uint32_t used) {
   MomentKinds kinds{};
+  int declared = 0;
   for (const State& state : states) {
-    if (!state.is_moment() || kinds.count == count) continue;
+    if (!state.is_moment() || !(used >> declared++ & 1)) continue;
     kinds.squared |= (state.kind == State::kSquared) << kinds.count;
     kinds.normalized |= (state.kind == State::kNormalized) << kinds.count;
     ++kinds.count;
@@ -58,17 +60,19 @@ const RuleInfo* info_of() {
 }
 
 // Each slot that has a rule puts it here when the library loads.
-constexpr int kRuleSlots = 12;
+constexpr int kRuleSlots = 18;
 inline const RuleInfo* listed_rules[kRuleSlots];
 
-// One stage of a rule, with a number of moments, in one format.
+// One stage of a rule, with some of its moments, in one format.
 struct KernelId {
   int rule;  // its slot
   Stage::Kind stage;
-  int moments;
+  uint32_t moments;  // a bit for each that is in use
   FormatId format;
+  bool advances_factors = false;  // in place of that stage's sums, what comes after them
   bool operator==(const KernelId&) const = default;
 
+  int moment_count() const { return std::popcount(moments); }
   MomentKinds kinds() const { return moment_kinds(listed_rules[rule]->states, moments); }
 };
 

@@ -17,14 +17,18 @@ enum Array {
   kCopy,  // the state that is kWeightLike
   kScalar,
   kSums = kScalar + kMostScalars,  // kMostSums of them, and then the number of elements
-  kRowStep,
-  kMask,
-  kRowIndex,
+  kLineMoment,                     // of the rows and then of the columns, for each factored moment
+  kFactors = kLineMoment + 2 * kMostFactored,
+  kParts = kFactors + kMostFactored,  // of sums that several tiles share
   kRepeats,  // the step that a function was last given, and how often in a row before that
   kArrayCount,
   // Rows have no 8-bit moments, so these take the places of the scales.
   kRowMoment = kScale,
   kLrScale,
+  // Nor do they have factored moments.
+  kRowStep = kLineMoment,
+  kMask,
+  kRowIndex,
 };
 
 // In elements, and for complex numbers in their parts.
@@ -32,6 +36,17 @@ struct RowStrides {
   int64_t row, column;
   FO_INLINE int64_t at(int64_t r, int64_t c) const { return r * row + c * column; }
   bool operator==(const RowStrides&) const = default;
+};
+
+// Some matrices, or a place among them.
+struct Box {
+  int64_t matrices, rows, columns;
+  FO_INLINE int64_t elements() const { return matrices * rows * columns; }
+};
+
+// A parameter as matrices: this rank's part, all of it, and where that part starts.
+struct Factored {
+  Box own, whole, start;
 };
 
 // One parameter. Unless `is_strided`, its arrays are dense and in the same order. Complex numbers
@@ -42,16 +57,20 @@ struct Job {
   uint64_t step;  // a Number's word, or with `counts_steps` the address of a counter to advance
   uint64_t noise_stream;
 
-  // For the row traversal only.
-  RowStrides weight_strides, state_strides, grad_strides;
-  int64_t rows, width;
-  int64_t candidates;  // rows, or the entries of a sparse gradient
+  union {
+    struct {  // for the row traversal
+      RowStrides weight_strides, state_strides, grad_strides;
+      int64_t rows, width;
+      int64_t candidates;  // rows, or the entries of a sparse gradient
+    };
+    Factored factored;
+  };
+  int64_t first_element;  // of a slice in its tensor
 
   union {
     int32_t tile_rows;    // on the CPU
     uint32_t first_tile;  // on a GPU
   };
-  uint32_t first_element;  // of a slice in its tensor, modulo 2^32
   Source step_source;
   FormatId format;  // of the arrays as this stage has them
   StorageId grad_storage;
@@ -65,6 +84,7 @@ struct Job {
   bool aligned;        // all element arrays start on 16 bytes
   bool derives_mask;   // the mask starts at zero, and a nonzero gradient sets it
   bool is_strided;
+  bool is_vector;      // it has no rows and columns to factor
   bool state_on_host;  // of a GPU's parameter
   bool state_travels;  // it is on the host, and worth copying to the GPU and back
 

@@ -1,4 +1,4 @@
-// A kernel is one stage of a rule, with a number of moments, in one format. This finds the type of
+// A kernel is one stage of a rule, with some of its moments, in one format. This finds the type of
 // a kernel from what the host knows at run time.
 #pragma once
 
@@ -15,11 +15,34 @@ constexpr int count_states(Condition condition) {
   return int(std::ranges::count_if(AnyRule::kStates, condition));
 }
 
+// A bit for each moment, or for those that depend on no option.
 template <class AnyRule>
-constexpr int kAllMoments = count_states<AnyRule>([](const State& s) { return s.is_moment(); });
+constexpr uint32_t moment_bits(bool only_usual) {
+  uint32_t bits = 0, next = 1;
+  for (const State& state : AnyRule::kStates) {
+    if (!state.is_moment()) continue;
+    if (!only_usual || !state.when.option) bits |= next;
+    next <<= 1;
+  }
+  return bits;
+}
+
+// How many factored moments have advanced before a stage.
 template <class AnyRule>
-constexpr int kUsualMoments =
-    count_states<AnyRule>([](const State& s) { return s.is_moment() && !s.when.option; });
+constexpr int count_factored(Stage::Kind before) {
+  return int(std::ranges::count_if(
+      AnyRule::kStages, [&](Stage s) { return is_factoring(s.kind) && s.kind < before; }));
+}
+
+template <class AnyRule>
+constexpr Stage::Reads reads_in(Stage::Kind stage) {
+  return std::ranges::find(AnyRule::kStages, stage, &Stage::kind)->reads;
+}
+
+template <class AnyRule>
+constexpr int kAllMoments = std::popcount(moment_bits<AnyRule>(false));
+template <class AnyRule>
+constexpr int kFactoredMoments = count_factored<AnyRule>(Stage::kApply);
 template <class AnyRule>
 constexpr int kCopies = count_states<AnyRule>(
     [](const State& s) { return s.kind == State::kWeightLike && !s.when.option; });
@@ -44,42 +67,53 @@ template <class AnyRule>
 constexpr bool check_declaration() {
   constexpr auto& states = AnyRule::kStates;
   constexpr auto& stages = AnyRule::kStages;
-  constexpr Extent kOfSums = AnyRule::kByRows ? kPerRow : kPerTensor;
+  constexpr bool kIsForAll = count_states<AnyRule>([](State s) { return s.extent == kForAll; });
+  constexpr Extent kOfScalars = kIsForAll ? kForAll : kPerTensor;
+  constexpr Extent kOfSums = AnyRule::kByRows ? kPerRow : kOfScalars;
+  constexpr auto suits_its_extent = [](State s) {
+    return (s.extent == kOfScalars) == (s.kind == State::kScalar) &&
+           (s.extent >= kPerMatrixRow) == (s.kind == State::kFactored) &&
+           (s.extent != kPerRow || AnyRule::kByRows);
+  };
   static_assert(AnyRule::kOptions.size() <= kMostOptions && kAllMoments<AnyRule> <= kMostMoments &&
                     kScalars<AnyRule> <= kMostScalars && kSumCount<AnyRule> <= kMostSums &&
                     kCopies<AnyRule> <= (AnyRule::kByRows ? 0 : 1),
                 "too many options, states or sums; rule.h has the limits");
-  static_assert(kAllMoments < AnyRule > -kUsualMoments<AnyRule> <= 1,
-                "only the last moment may depend on an option");
-  static_assert(std::ranges::all_of(states,
-                                    [](const State& s) {
-                                      return (s.extent == kPerTensor) ==
-                                                 (s.kind == State::kScalar) &&
-                                             (s.extent != kPerRow || AnyRule::kByRows);
-                                    }),
-                "kScalar goes with kPerTensor, and only a rule that goes by rows has kPerRow");
-  static_assert(stages.size() <= 2 && stages.back().kind == Stage::kApply,
-                "the last stage applies, and one may come before it");
-  static_assert((kSumCount<AnyRule> > 0) == (kFirstStage<AnyRule> == Stage::kMeasure),
-                "sums go with a Measure stage");
+  static_assert(std::ranges::all_of(states, suits_its_extent),
+                "scalars are all kPerTensor or all kForAll, the extents of matrices go with "
+                "kFactored, and only a rule that goes by rows has kPerRow");
+  static_assert(
+      std::ranges::is_sorted(stages, {}, &Stage::kind) && stages.back().kind == Stage::kApply,
+      "stages come in the order of their kinds, and the last one applies");
+  static_assert(kFactoredMoments<AnyRule> ==
+                    count_states<AnyRule>([](State s) { return s.extent == kPerMatrixRow; }),
+                "each factored moment has a stage");
+  static_assert(
+      (kSumCount<AnyRule> > 0) == std::ranges::count(stages, Stage::kMeasure, &Stage::kind),
+      "sums go with a Measure stage");
   static_assert(std::ranges::all_of(AnyRule::kSums, [](Sum s) { return s.extent == kOfSums; }),
-                "a rule that goes by rows sums each row, and any other the whole tensor");
+                "sums are over rows in a rule that goes by rows, over all in one with scalars for "
+                "all, and otherwise over the tensor");
   return true;
 }
 
-template <template <class> class RuleFor, Stage::Kind Does, int Moments, class Format>
+template <template <class> class RuleFor, Stage::Kind Does, uint32_t Used, class Format>
 struct Kernel : Format {
   using Rule = RuleFor<typename Format::Real>;
   static constexpr Stage::Kind kStage = Does;
-  static constexpr int kMoments = Moments;
-  static constexpr int kSlots = Moments > 0 ? Moments : 1;  // C++ has no empty arrays
-  static constexpr bool kReadsWeights = Does != Stage::kExternal;
-  static constexpr bool kHasCopy = kCopies<Rule> > 0;
-  static constexpr bool kHasRowMoment = Rule::kByRows && Moments < kAllMoments<Rule>;
+  static constexpr Stage::Reads kReads = reads_in<Rule>(Does);
+  static constexpr uint32_t kUsed = Used;
+  static constexpr int kMoments = std::popcount(Used);
+  static constexpr int kPlaces = std::bit_width(Used);        // among the rule's arguments
+  static constexpr int kSlots = kMoments > 0 ? kMoments : 1;  // C++ has no empty arrays
+  static constexpr int kFactors = count_factored<Rule>(Does);
+  static constexpr bool kReadsWeights = Does != Stage::kExternal && kReads != Stage::kGradient;
+  static constexpr bool kHasCopy = kCopies<Rule> > 0 && kReads == Stage::kEverything;
+  static constexpr bool kHasRowMoment = Rule::kByRows && kMoments < kAllMoments<Rule>;
   struct Kinds {
-    static constexpr int count = Moments;
-    static constexpr uint32_t squared = moment_kinds(Rule::kStates, Moments).squared;
-    static constexpr uint32_t normalized = moment_kinds(Rule::kStates, Moments).normalized;
+    static constexpr int count = kMoments;
+    static constexpr uint32_t squared = moment_kinds(Rule::kStates, Used).squared;
+    static constexpr uint32_t normalized = moment_kinds(Rule::kStates, Used).normalized;
   };
 
   static_assert(check_declaration<Rule>());
@@ -89,35 +123,57 @@ struct Kernel : Format {
 template <template <class> class RuleFor, Stage::Kind Does, class Formats, class Visitor>
 void visit_stage(KernelId id, Visitor& visitor) {
   using Rule = RuleFor<float>;
-  constexpr bool kHasMoments = Does == kFirstStage<Rule> || kFirstStage<Rule> != Stage::kExternal;
-  const auto with_moments = [&]<int Moments>() {
-    Formats::visit(id.format, [&]<class Format>(Format) {
-      // Without moments, formats that differ only in their states would be the same kernel.
-      if constexpr (Moments > 0 || Format::kHasExactStates) {
-        if (id.moments == Moments) visitor(Kernel<RuleFor, Does, Moments, Format>{});
-      }
-    });
+  constexpr bool kFollowsPython = Does == Stage::kApply && kFirstStage<Rule> == Stage::kExternal;
+  constexpr bool kHasMoments = !kFollowsPython && reads_in<Rule>(Does) == Stage::kEverything;
+  constexpr uint32_t kUsual = kHasMoments * moment_bits<Rule>(true);
+  const auto with_moments = [&]<uint32_t Used>() {
+    if constexpr ((Used & kUsual) == kUsual) {
+      Formats::visit(id.format, [&]<class Format>(Format) {
+        // Without moments, formats that differ only in their states would be the same kernel.
+        if constexpr (Used != 0 || Format::kHasExactStates) {
+          if (id.moments == Used) visitor(Kernel<RuleFor, Does, Used, Format>{});
+        }
+      });
+    }
   };
   if (id.stage != Does) return;
-  with_moments.template operator()<kHasMoments * kUsualMoments<Rule>>();
-  with_moments.template operator()<kHasMoments * kAllMoments<Rule>>();
+  [&]<uint32_t... Used>(std::integer_sequence<uint32_t, Used...>) {
+    (with_moments.template operator()<Used>(), ...);
+  }(std::make_integer_sequence<uint32_t, kHasMoments * moment_bits<Rule>(false) + 1>());
+}
+
+// How a stage sees the formats.
+template <class AnyRule, Stage::Kind Does, class Formats>
+constexpr auto formats_in() {
+  constexpr Stage::Reads kReads = reads_in<AnyRule>(Does);
+  if constexpr (Does == Stage::kExternal) {
+    return Adapted<Formats, ToDirection>{};
+  } else if constexpr (kFirstStage<AnyRule> == Stage::kExternal) {
+    return Adapted<Formats, FromDirection>{};
+  } else if constexpr (Does == Stage::kApply) {
+    return Formats{};
+  } else if constexpr (kReads == Stage::kEverything) {
+    return Adapted<Formats, OnlyRead>{};
+  } else if constexpr (kReads == Stage::kWeights) {
+    return Adapted<Formats, WithoutStates>{};
+  } else {
+    return Adapted<Formats, OnlyGradient>{};
+  }
 }
 
 // Calls `visitor` with the kernel of that id, if its format is among `Formats`. Each stage sees a
 // format in its own way, unless `AsItIs`. The row traversal measures its rows itself.
-template <template <class> class RuleFor, class Formats, bool AsItIs = false, class Visitor>
+template <template <class> class RuleFor, class Formats, bool AsItIs = false, size_t Index = 0,
+          class Visitor>
 void visit_kernel(KernelId id, Visitor visitor) {
   using Rule = RuleFor<float>;
-  if constexpr (kFirstStage<Rule> == Stage::kExternal) {
-    using First = std::conditional_t<AsItIs, Formats, Adapted<Formats, ToDirection>>;
-    using Second = std::conditional_t<AsItIs, Formats, Adapted<Formats, FromDirection>>;
-    visit_stage<RuleFor, Stage::kExternal, First>(id, visitor);
-    visit_stage<RuleFor, Stage::kApply, Second>(id, visitor);
-  } else {
-    if constexpr (kFirstStage<Rule> == Stage::kMeasure && !Rule::kByRows) {
-      visit_stage<RuleFor, Stage::kMeasure, Adapted<Formats, OnlyRead>>(id, visitor);
-    }
-    visit_stage<RuleFor, Stage::kApply, Formats>(id, visitor);
+  constexpr Stage::Kind kDoes = Rule::kStages[Index].kind;
+  if constexpr (kDoes == Stage::kApply || !Rule::kByRows) {
+    using Own = std::conditional_t<AsItIs, Formats, decltype(formats_in<Rule, kDoes, Formats>())>;
+    visit_stage<RuleFor, kDoes, Own>(id, visitor);
+  }
+  if constexpr (kDoes != Stage::kApply) {
+    visit_kernel<RuleFor, Formats, AsItIs, Index + 1>(id, visitor);
   }
 }
 

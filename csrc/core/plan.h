@@ -24,6 +24,12 @@ FO_INLINE double clip_factor(double limit, double norm) {
   return norm <= limit ? 1 : limit / norm;  // a NaN norm spreads, as in clip_grad_norm_
 }
 
+FO_INLINE double resolution_of(StorageId storage) {
+  if (storage == StorageId::kInt8Blocks) return 0x1p-5;
+  if (bytes_of(storage) == 2) return as_read(storage) == StorageId::kFloat16 ? 0x1p-11 : 0x1p-8;
+  return storage == StorageId::kFloat64 ? 0x1p-53 : 0x1p-24;
+}
+
 FO_INLINE double average_decay(const Settings& settings, double step) {
   if (settings[kEmaWarmup] == 0) return settings[kEmaDecay];
   return step <= 1 ? 0 : smaller(settings[kEmaDecay], step / (9 + step));
@@ -47,6 +53,7 @@ constexpr size_t kOptionCount = AnyRule::kOptions.size();
 // What a plan has whatever its rule.
 struct PlanHead {
   double unscale;
+  Factoring factoring;  // in a stage that factors
   NoiseKey noise;
   float average_rate;  // 1 - the decay
   bool skipped;        // the weights and moments stay as they are
@@ -56,7 +63,7 @@ struct PlanHead {
 
 // Room for the plan of any rule.
 struct alignas(16) AnyPlan {
-  unsigned char bytes[192];
+  unsigned char bytes[208];
 
   template <class Plan>
   FO_INLINE const Plan& as() const {
@@ -81,11 +88,12 @@ struct Plan : PlanHead {
     double scalars[kMostScalars] = {}, sums[kMostSums + 1] = {};
     sums[kMostSums] = 1;
     for (int k = 0; k < kScalars<AnyRule>; ++k) scalars[k] = *job.array<double>(kScalar + k);
-    if (kSumCount<AnyRule> > 0 && job.stage == Stage::kApply && job.arrays[kSums]) {
+    if (kSumCount<AnyRule> > 0 && job.stage > Stage::kMeasure && job.arrays[kSums]) {
       for (int k = 0; k <= kMostSums; ++k) sums[k] = job.array<double>(kSums)[k];
     }
-    const AnyRule rule = make_rule({settings[kLr], step, scalars, sums, sums[kMostSums]}, settings,
-                                   std::make_index_sequence<kOptionCount<AnyRule>>());
+    const AnyRule rule = make_rule(
+        {settings[kLr], step, scalars, sums, sums[kMostSums], resolution_of(job.format.state)},
+        settings, std::make_index_sequence<kOptionCount<AnyRule>>());
     if (job.ends_step && !skipped) {
       if (job.counts_steps) *counter = float(step);
       for (int k = 0; k < kScalars<AnyRule>; ++k) *job.array<double>(kScalar + k) = scalars[k];
@@ -95,11 +103,16 @@ struct Plan : PlanHead {
     constexpr int kGuard = kClipGuardIndex<AnyRule>;
     const double guard = kGuard < 0 ? AnyRule::kClipEps : settings[kFirstOwnOption + kGuard];
     const double clip = clip_factor(settings[kMaxGradNorm], controls.grad_norm.read() + guard);
+    Factoring factoring{};
+    if constexpr (kFactoredMoments<AnyRule> > 0) {
+      factoring = rule.factoring(factored_moment_of(job.stage));
+    }
     const PlanHead head{unscale,
-                        noise_key(fresh_noise_stream(job, step), step, job.first_element),
+                        factoring,
+                        noise_key(fresh_noise_stream(job, step), step, uint32_t(job.first_element)),
                         float(1 - average_decay(settings, step)),
                         skipped || job.is_idle,
-                        controls.unscales && !job.has_direction && job.stage != Stage::kMeasure,
+                        controls.unscales && !job.has_direction && !only_sums(job.stage),
                         job.arrays[kAverage] && !skipped};
     const double sign = settings[kMaximize] != 0 ? -1 : 1;
     return {head, Real(job.has_direction ? 1 : unscale * clip * sign), rule};

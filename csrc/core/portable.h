@@ -30,6 +30,13 @@
 #define FO_UNROLL _Pragma("GCC unroll 8")
 #endif
 
+// For a long loop in which a GPU's thread would otherwise wait for each load in turn.
+#ifdef __CUDA_ARCH__
+#define FO_PIPELINE _Pragma("unroll 4")
+#else
+#define FO_PIPELINE
+#endif
+
 // For a loop whose length only a GPU's kernels know when they are compiled.
 #ifdef __CUDA_ARCH__
 #define FO_UNROLL_ON_GPU _Pragma("unroll")
@@ -72,6 +79,8 @@ FO_INLINE float float_of(uint32_t bits) { return bit_cast<float>(bits); }
 
 FO_INLINE float square_root(float x) { return sqrtf(x); }
 FO_INLINE double square_root(double x) { return sqrt(x); }
+FO_INLINE float absolute(float x) { return fabsf(x); }
+FO_INLINE double absolute(double x) { return fabs(x); }
 FO_INLINE float exp_minus_one(float x) { return expm1f(x); }
 FO_INLINE double exp_minus_one(double x) { return expm1(x); }
 

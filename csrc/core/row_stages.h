@@ -25,11 +25,13 @@ FO_INLINE double measure_row(const Job& job, const Plan& plan, int64_t candidate
   using Real = typename Plan::Real;
   double sum = 0, term;
   for (int64_t column = first; column < job.width; column += stride) {
-    const uint32_t residual =
-        job.arrays[kResidual] ? job.array<uint16_t>(kResidual)[job.state_strides.at(row, column)]
-                              : 0;
     const Real grad = load_any<Real>(job, kGrad, job.grad_strides.at(candidate, column));
-    const Real weight = load_any<Real>(job, kWeight, job.weight_strides.at(row, column), residual);
+    Real weight = 0;
+    if (plan.rule.measures_weights()) {
+      const auto* residuals = static_cast<const uint16_t*>(job.arrays[kResidual]);
+      const uint32_t residual = residuals ? residuals[job.state_strides.at(row, column)] : 0;
+      weight = load_any<Real>(job, kWeight, job.weight_strides.at(row, column), residual);
+    }
     plan.rule.measure(&term, grad * plan.grad_factor, weight);
     sum += term;
   }

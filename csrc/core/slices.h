@@ -26,7 +26,7 @@ inline Job slice_of(Job job, int64_t first, int64_t count) {
   for (int array = 0; array < kArrayCount; ++array) {
     job.arrays[array] = job.array<char>(array) + skipped[array];
   }
-  job.first_element += uint32_t(first);
+  job.first_element += first;
   return job;
 }
 

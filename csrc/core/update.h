@@ -21,6 +21,7 @@ struct Stored {
   uint32_t residual;
   Word<typename K::Copy::Bits> copy;
   Word<typename MomentStorage<K>::Bits> moments[K::kSlots];
+  typename K::Real factors[kMostFactored] = {};
 };
 
 // One element as a rule sees it.
@@ -28,6 +29,7 @@ template <class K>
 struct Element {
   typename K::Real weight, copy;
   typename K::Real moments[K::kSlots];
+  typename K::Real factors[kMostFactored] = {};
 };
 
 template <class K>
@@ -47,26 +49,51 @@ FO_INLINE Element<K> load_element(const Stored<K>& stored) {
   for (int k = 0; k < K::kMoments; ++k) {
     element.moments[k] = MomentStorage<K>::load(stored.moments[k]);
   }
+  FO_UNROLL
+  for (int k = 0; k < K::kFactors; ++k) element.factors[k] = stored.factors[k];
   return element;
 }
 
-template <class K, class... Values>
-FO_INLINE void call_stage(const typename K::Rule& rule, [[maybe_unused]] double* terms,
-                          typename K::Real grad, Values&... values) {
+template <class K, class Real, class... Values>
+FO_INLINE void call_stage(const typename K::Rule& rule, [[maybe_unused]] Real* terms, Real grad,
+                          [[maybe_unused]] Values&&... values) {
+  if constexpr (K::kStage == Stage::kFactorFirst) terms[0] = rule.first_term(grad);
   if constexpr (K::kStage == Stage::kMeasure) rule.measure(terms, grad, values...);
+  if constexpr (K::kStage == Stage::kFactorSecond) terms[0] = rule.second_term(grad, values...);
   if constexpr (K::kStage == Stage::kExternal) rule.direct(grad, values...);
   if constexpr (K::kStage == Stage::kApply) rule.apply(grad, values...);
 }
 
-// Only a Measure stage has `terms`.
-template <class K, size_t... Index>
-FO_INLINE void run_stage(const typename K::Rule& rule, double* terms, typename K::Real grad,
-                         Element<K>& element, std::index_sequence<Index...>) {
-  if constexpr (K::kHasCopy) {
-    call_stage<K>(rule, terms, grad, element.weight, element.copy, element.moments[Index]...);
+// Of the rule's moments, the one at this place.
+template <size_t Place, class K>
+FO_INLINE decltype(auto) moment_at(Element<K>& element) {
+  if constexpr (K::kUsed >> Place & 1) {
+    constexpr int kSlot = std::popcount(K::kUsed % (1u << Place));
+    return (element.moments[kSlot]);
   } else {
-    call_stage<K>(rule, terms, grad, element.weight, element.moments[Index]...);
+    return Absent{};
   }
+}
+
+template <class K, size_t... Factor, size_t... Place>
+FO_INLINE void run_stage(const typename K::Rule& rule, typename K::Real* terms,
+                         typename K::Real grad, Element<K>& element, std::index_sequence<Factor...>,
+                         std::index_sequence<Place...>) {
+  if constexpr (K::kHasCopy) {
+    call_stage<K>(rule, terms, grad, element.weight, element.copy, element.factors[Factor]...,
+                  moment_at<Place>(element)...);
+  } else {
+    call_stage<K>(rule, terms, grad, element.weight, element.factors[Factor]...,
+                  moment_at<Place>(element)...);
+  }
+}
+
+// Only a stage that sums has `terms`.
+template <class K>
+FO_INLINE void run_stage(const typename K::Rule& rule, typename K::Real* terms,
+                         typename K::Real grad, Element<K>& element) {
+  run_stage(rule, terms, grad, element, std::make_index_sequence<K::kFactors>(),
+            std::make_index_sequence<K::kPlaces>());
 }
 
 template <class K>
@@ -75,7 +102,7 @@ FO_INLINE Element<K> load_and_apply(const Stored<K>& stored, typename K::Real ra
   const Element<K> before = load_element(stored);
   Element<K> after = before;
   const typename K::Real grad = raw_grad * plan.grad_factor;
-  run_stage(plan.rule, nullptr, grad, after, std::make_index_sequence<K::kMoments>());
+  run_stage(plan.rule, nullptr, grad, after);
 
   // Rounding a block anew would move the elements that are to stay, so that is refused.
   const bool skipped = !K::kBlockwise && plan.rule.skips(grad);
@@ -117,6 +144,7 @@ struct Span {
   uint32_t first;
   uint32_t stride;
   const typename K::Real* lr_scales = nullptr;  // one for each element, if `kScalesLr`
+  const typename K::Real* factors[kMostFactored] = {};
 
   static constexpr bool kScalesLr = K::Rule::kByRows && Cells::kCanScaleLr;
 
@@ -140,6 +168,8 @@ struct Span {
     if constexpr (K::kHasCopy) stored.copy = copies[i];
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) stored.moments[k] = values[k][i];
+    FO_UNROLL
+    for (int k = 0; k < K::kFactors; ++k) stored.factors[k] = factors[k][i];
     return stored;
   }
 };
@@ -163,10 +193,9 @@ FO_INLINE void update_elements(const Span<K, Cells>& span, Moments& moments, Loo
 // Element i's term of each sum.
 template <class K, class Cells, class Moments>
 FO_INLINE void measure_element(const Span<K, Cells>& span, Moments& moments, LoopIndex i,
-                               const PlanFor<K>& plan, double* terms) {
+                               const PlanFor<K>& plan, typename K::Real* terms) {
   Element<K> element = load_element(span.at(i, moments));
-  run_stage(plan.rule, terms, span.grads[i] * plan.grad_factor, element,
-            std::make_index_sequence<K::kMoments>());
+  run_stage(plan.rule, terms, span.grads[i] * plan.grad_factor, element);
 }
 
 }  // namespace fused_optim

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "factors.h"
 #include "kernels.h"
 #include "tile_queue.h"
 
@@ -39,11 +40,12 @@ struct Work {
   std::vector<AnyPlan> plans{};
   TileQueue queue{};
 
+  void run_span(size_t i, int64_t first, int64_t end, void* out) const {
+    if (!kernels.is_widened) return kernels.span(jobs[i], plans[i], first, end, out);
+    widened_span(jobs[i], plans[i], kernels.span, kinds, first, end, out);
+  }
   void run_dense(size_t i, int64_t tile, double* sums) const {
-    const Job& job = jobs[i];
-    const int64_t first = tile * kTileElements;
-    if (kernels.is_widened) return widened_tile(job, plans[i], kernels.span, kinds, tile, sums);
-    kernels.span(job, plans[i], first, smaller(first + kTileElements, job.size), sums);
+    run_span(i, tile * kTileElements, smaller((tile + 1) * kTileElements, jobs[i].size), sums);
   }
 };
 
@@ -79,6 +81,28 @@ void measure(const Work& work, Threads threads) {
   }
 }
 
+void factor(const Work& work, Threads threads) {
+  work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) {
+    sum_lines(work.jobs[i], tile, [&work, i](int64_t first, int64_t end, void* terms) {
+      work.run_span(i, first, end, terms);
+    });
+  });
+  work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) { join_lines(work.jobs[i], tile); });
+}
+
+void advance(const Work& work, Threads threads) {
+  work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) {
+    advance_lines(work.jobs[i], work.plans[i].as<PlanHead>().factoring, tile);
+  });
+}
+
+int64_t cut_into_tiles(Job& job, KernelId id) {
+  if (listed_rules[id.rule]->by_rows) return RowTile::cut(job);
+  if (id.advances_factors) return count_advancing_tiles(job);
+  if (is_factoring(id.stage)) return Tiling(job.factored.own, false).tiles;
+  return ceil_div(job.size, kTileElements);
+}
+
 void step_dense(const Work& work, Threads threads) {
   work.queue.run(threads, [&](size_t i, int64_t tile, int64_t) {
     const PlanHead& plan = work.plans[i].as<PlanHead>();
@@ -106,11 +130,13 @@ void step(Batch& batch, const Controls& controls, Threads threads) {
     Job& job = batch.jobs[i];
     work.kernels.make_plan(job, *batch.settings[i], controls, work.plans[i]);
     const PlanHead& plan = work.plans[i].as<PlanHead>();
-    const int64_t tiles = by_rows ? RowTile::cut(job) : ceil_div(job.size, kTileElements);
+    const int64_t tiles = cut_into_tiles(job, id);
     work.queue.add(!plan.skipped || plan.averages ? tiles : 0,
                    by_rows ? job.candidates * job.width : job.size);
   }
-  (by_rows ? step_rows : id.stage == Stage::kMeasure ? measure : step_dense)(work, threads);
+  if (by_rows) return step_rows(work, threads);
+  if (is_factoring(id.stage)) return (id.advances_factors ? advance : factor)(work, threads);
+  (id.stage == Stage::kMeasure ? measure : step_dense)(work, threads);
 }
 
 void sum_duplicates(const Duplicates& duplicates, Threads threads) {

@@ -9,7 +9,7 @@ namespace fused_optim::cpu {
 
 template <class K, class Set>
 FO_INLINE void dense_span(const Job& shared_job, const AnyPlan& shared_plan, int64_t first,
-                          int64_t end, double*) {
+                          int64_t end, void*) {
   constexpr int64_t kAhead = 4 * kBlockSize;
   // Copies, which the compiler knows that no store can change.
   const Job job = shared_job;
@@ -33,36 +33,43 @@ FO_INLINE void dense_span(const Job& shared_job, const AnyPlan& shared_plan, int
   }
 }
 
-// The order of the additions is written out, so every instruction set gives the same bits.
+// The terms of at most kWidenedElements elements, for each sum in turn.
+template <class K, int Sums>
+FO_INLINE void work_out_terms(const Job& job, const PlanFor<K>& plan, int64_t first,
+                              LoopIndex count, typename K::Real* terms) {
+  using Real = typename K::Real;
+  auto span = span_at<K>(job, SpanStart::dense(first));
+  span.grads = job.array<Real>(kGrad) + first;
+  alignas(kCacheLine) Real factors[kMostFactored][kWidenedElements];
+  for (int k = 0; k < K::kFactors; ++k) {
+    gather_factors(job, k, first, count, factors[k]);
+    span.factors[k] = factors[k];
+  }
+  FO_INDEPENDENT
+  for (LoopIndex i = 0; i < count; ++i) {
+    Real own[Sums];
+    measure_element(span, span.moments, i, plan, own);
+    FO_UNROLL
+    for (int k = 0; k < Sums; ++k) terms[k * kWidenedElements + i] = own[k];
+  }
+}
+
 template <class K>
 FO_INLINE void measure_span(const Job& job, const AnyPlan& shared_plan, int64_t first, int64_t end,
-                            double* sums) {
-  constexpr int kSums = kSumCount<typename K::Rule>;
-  constexpr LoopIndex kLanes = 16;
+                            void* out) {
+  using Real = typename K::Real;
   const auto plan = shared_plan.as<PlanFor<K>>();
-  for (; first < end; first += kWidenedElements) {
-    const LoopIndex count = smaller(kWidenedElements, end - first);
-    auto span = span_at<K>(job, SpanStart::dense(first));
-    span.grads = job.array<typename K::Real>(kGrad) + first;
-    alignas(kCacheLine) double terms[kSums][kWidenedElements];
-    FO_INDEPENDENT
-    for (LoopIndex i = 0; i < count; ++i) {
-      double own[kSums];
-      measure_element(span, span.moments, i, plan, own);
-      FO_UNROLL
-      for (int k = 0; k < kSums; ++k) terms[k][i] = own[k];
-    }
-    for (int k = 0; k < kSums; ++k) {
-      const LoopIndex padded = ceil_div(count, kLanes) * kLanes;
-      for (LoopIndex i = count; i < padded; ++i) terms[k][i] = 0;
-      double lanes[kLanes] = {};
-      for (LoopIndex start = 0; start < padded; start += kLanes) {
-        FO_INDEPENDENT
-        for (LoopIndex lane = 0; lane < kLanes; ++lane) lanes[lane] += terms[k][start + lane];
+  if constexpr (is_factoring(K::kStage)) {
+    work_out_terms<K, 1>(job, plan, first, end - first, static_cast<Real*>(out));
+  } else {
+    constexpr int kSums = kSumCount<typename K::Rule>;
+    for (; first < end; first += kWidenedElements) {
+      const LoopIndex count = smaller(kWidenedElements, end - first);
+      alignas(kCacheLine) Real terms[kSums * kWidenedElements];
+      work_out_terms<K, kSums>(job, plan, first, count, terms);
+      for (int k = 0; k < kSums; ++k) {
+        static_cast<double*>(out)[k] += sum_in_lanes(terms + k * kWidenedElements, count);
       }
-      double sum = 0;
-      for (const double lane : lanes) sum += lane;
-      sums[k] += sum;
     }
   }
 }

@@ -7,9 +7,10 @@
 
 namespace fused_optim::cpu {
 
-// A dense stage, on the elements from `first` up to `end`. A Measure stage adds to `sums`.
+// A dense stage, on the elements from `first` up to `end`. A Measure stage adds to the doubles at
+// `out`. One that factors writes its terms there, for at most kWidenedElements elements.
 using SpanKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t first, int64_t end,
-                            double* sums);
+                            void* out);
 using TileKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t tile);
 // Steps at most kBlockSize elements from `first` on, which are those of `row` from `column` on.
 using RowKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t first, int64_t count,
@@ -18,6 +19,24 @@ using RowKernel = void (*)(const Job& job, const AnyPlan& plan, int64_t first, i
 // A Measure stage adds up runs of this length in their order, and so has the same bits whether or
 // not its arrays are widened.
 constexpr int64_t kWidenedElements = 512;
+
+// The order of the additions is written out, so every instruction set gives the same bits.
+template <class Real>
+FO_INLINE Real sum_in_lanes(const Real* terms, LoopIndex count) {
+  constexpr LoopIndex kLanes = 16;
+  const LoopIndex whole = count / kLanes * kLanes;
+  Real sum = 0;
+  if (whole > 0) {
+    Real lanes[kLanes] = {};
+    for (LoopIndex start = 0; start < whole; start += kLanes) {
+      FO_INDEPENDENT
+      for (LoopIndex lane = 0; lane < kLanes; ++lane) lanes[lane] += terms[start + lane];
+    }
+    for (const Real lane : lanes) sum += lane;
+  }
+  for (LoopIndex i = whole; i < count; ++i) sum += terms[i];
+  return sum;
+}
 
 struct Kernels {
   void (*make_plan)(const Job&, const Settings&, const Controls&, AnyPlan&);
@@ -31,9 +50,9 @@ struct Kernels {
 
 inline Kernels (*kernel_finders[kRuleSlots])(KernelId);
 
-// These run a kernel that `is_widened` on one tile.
-void widened_tile(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
-                  int64_t tile, double* sums);
+// These run a kernel that `is_widened` on part of a job.
+void widened_span(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
+                  int64_t first, int64_t end, void* out);
 void widened_rows(const Job& job, const AnyPlan& plan, RowKernel kernel, MomentKinds kinds,
                   int64_t tile);
 

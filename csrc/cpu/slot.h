@@ -27,7 +27,7 @@ Kernels kernels_for(KernelId id) {
   visit_kernel<RuleFor, typename RuleFor<float>::FusedOnCpu>(id, [&]<class K>(K kernel) {
     if constexpr (K::Rule::kByRows) {
       found.rows = compiled<Set, rows_tile<K>>;
-    } else if constexpr (K::kStage != Stage::kMeasure) {
+    } else if constexpr (!only_sums(K::kStage)) {
       found.span = compiled<Set, dense_span<K, Set>>;
     } else if constexpr (sizeof(typename K::Weight::Bits) > 2) {
       found.span = compiled<Set, measure_span<K>>;
@@ -42,7 +42,7 @@ Kernels kernels_for(KernelId id) {
       id, [&]<class K>(K kernel) {
         if constexpr (K::Rule::kByRows) {
           found.row_span = compiled<Set, row_span<K>>;
-        } else if constexpr (K::kStage != Stage::kMeasure) {
+        } else if constexpr (!only_sums(K::kStage)) {
           found.span = compiled<Set, dense_span<K, Set>>;
         } else {
           found.span = compiled<Set, measure_span<K>>;

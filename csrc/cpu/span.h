@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/update.h"
+#include "factors.h"
 #include "memory.h"
 
 namespace fused_optim::cpu {
@@ -37,7 +38,9 @@ template <class K, bool ScalesLr = false>
 FO_INLINE auto span_at(const Job& job, SpanStart start) {
   static_assert(!K::kBlockwise, "8-bit moments are widened");
   Span<K, InMemory<ScalesLr>> span{};
-  span.weights = job.array<Unaligned<typename K::Weight::Bits>>(kWeight) + start.weight;
+  if constexpr (K::kReads != Stage::kGradient) {
+    span.weights = job.array<Unaligned<typename K::Weight::Bits>>(kWeight) + start.weight;
+  }
   if constexpr (K::kHasResidual) span.residuals = job.array<uint16_t>(kResidual) + start.state;
   if constexpr (K::kHasCopy) span.copies = job.array<typename K::Copy::Bits>(kCopy) + start.state;
   FO_UNROLL
@@ -68,6 +71,11 @@ FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, SpanStart sta
   auto span = span_at<K, ScalesLr>(job, start);
   span.lr_scales = lr_scales;
   span.grads = grads;
+  alignas(kCacheLine) Real factors[kMostFactored][kBlockSize];
+  for (int k = 0; k < K::kFactors; ++k) {
+    gather_factors(job, k, start.element, count, factors[k]);
+    span.factors[k] = factors[k];
+  }
   update_elements(span, span.moments, count, plan);
 
   const Real unscale = Real(plan.unscale);

@@ -9,10 +9,9 @@ namespace fused_optim::cpu {
 namespace {
 
 template <class Set>
-FO_INLINE void widen_tile(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
-                          int64_t tile, double* sums) {
+FO_INLINE void widen_span(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
+                          int64_t start, int64_t end, void* out) {
   Widened widened(job, plan.as<PlanHead>(), kinds);
-  const int64_t start = tile * kTileElements, end = smaller(start + kTileElements, job.size);
   const auto before = array_bytes(job, start), lengths = array_bytes(job, kWidenedElements);
   char* arrays[kCopy + 1];
   for (int array = 0; array <= kCopy; ++array)
@@ -24,8 +23,9 @@ FO_INLINE void widen_tile(const Job& job, const AnyPlan& plan, SpanKernel kernel
       if (is_narrow) prefetch(arrays[array], lengths[array], lengths[array]);
     }
     widened.load(arrays, count);
-    kernel(widened.wide, plan, 0, count, sums);
-    if (job.stage != Stage::kMeasure) {
+    widened.wide.first_element = job.first_element + first;
+    kernel(widened.wide, plan, 0, count, out);
+    if (!only_sums(job.stage)) {
       for (LoopIndex i = 0; i < count; ++i) widened.indices[i] = uint32_t(first + i);
       widened.store(arrays, count);
     }
@@ -143,10 +143,10 @@ FO_INLINE void move_averages(const Job& job, float rate, int64_t tile) {
 
 }  // namespace
 
-void widened_tile(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
-                  int64_t tile, double* sums) {
-  const auto run = with_chosen_set([]<class Set>(Set) { return compiled<Set, widen_tile<Set>>; });
-  run(job, plan, kernel, kinds, tile, sums);
+void widened_span(const Job& job, const AnyPlan& plan, SpanKernel kernel, MomentKinds kinds,
+                  int64_t first, int64_t end, void* out) {
+  const auto run = with_chosen_set([]<class Set>(Set) { return compiled<Set, widen_span<Set>>; });
+  run(job, plan, kernel, kinds, first, end, out);
 }
 
 void widened_rows(const Job& job, const AnyPlan& plan, RowKernel kernel, MomentKinds kinds,

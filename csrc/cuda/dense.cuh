@@ -33,7 +33,7 @@ constexpr int kTurnElements = kAbreast<K> * kTileElements<K>;
 template <class K>
 constexpr int resident_threads() {
   if (K::kBlockwise) return K::kMoments <= 2 ? 640 : 512;
-  if (K::kMoments > 2 || sizeof(typename K::Real) == 8) return 768;
+  if (K::kMoments > 2 || K::kFactors > 0 || sizeof(typename K::Real) == 8) return 768;
   return K::kHasResidual || K::kHasCopy ? 1024 : kMostResident;
 }
 

@@ -1,6 +1,7 @@
 // A thread's share of a tensor, held in registers between its loads and its stores.
 #pragma once
 
+#include "core/factors.h"
 #include "core/update.h"
 #include "launch.cuh"
 #include "pack.cuh"
@@ -10,6 +11,7 @@ namespace fused_optim::cuda {
 // The job's pointers, read from the table once.
 template <class K>
 struct Arrays {
+  const Job& job;
   typename K::Weight::Bits* weights;
   uint16_t* residuals;
   typename K::Copy::Bits* copies;
@@ -19,7 +21,8 @@ struct Arrays {
   bool narrow_grad;
 
   __device__ __forceinline__ explicit Arrays(const Job& job)
-      : weights(job.array<typename K::Weight::Bits>(kWeight)),
+      : job(job),
+        weights(job.array<typename K::Weight::Bits>(kWeight)),
         residuals(K::kHasResidual ? job.array<uint16_t>(kResidual) : nullptr),
         copies(K::kHasCopy ? job.array<typename K::Copy::Bits>(kCopy) : nullptr),
         grads(job.array<void>(kGrad)),
@@ -35,6 +38,15 @@ struct Arrays {
     if constexpr (K::kReadsWeights) prefetch_to_l2(weights + first, count);
     if constexpr (K::kHasResidual) prefetch_to_l2(residuals + first, count);
     if constexpr (K::kHasCopy) prefetch_to_l2(copies + first, count);
+    prefetch_grads_and_moments(first, count);
+  }
+
+  // A stage that sums seldom uses all that it may read, but does use the gradient.
+  __device__ __forceinline__ void prefetch_for_sums(int64_t first, int count) const {
+    if (K::kMoments <= 1 && !job.state_on_host) prefetch_grads_and_moments(first, count);
+  }
+
+  __device__ __forceinline__ void prefetch_grads_and_moments(int64_t first, int count) const {
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) prefetch_to_l2(moments[k] + first, count);
     if (narrow_grad) {
@@ -44,6 +56,13 @@ struct Arrays {
     }
   }
 };
+
+template <class Real>
+__device__ __noinline__ Real factor_at(const Job& job, int moment, int64_t element) {
+  const Lines<Real> lines(job, moment);
+  const Box at = place_of(job.factored.own, element);
+  return *lines.row(at.matrices, at.rows) * *lines.column(at.matrices, at.columns);
+}
 
 // The neighbouring threads that hold one block of 8-bit states.
 template <int Count>
@@ -69,6 +88,7 @@ struct Fragment {
   Pack<typename K::State::Bits, N> moments[K::kSlots];
   float scales[K::kSlots];
   Pack<Real, N> grads;
+  Pack<Real, N> factors[kMostFactored];
 
   template <class OfWeights, class Access>
   __device__ __forceinline__ void load(const Arrays<K>& from, const OfWeights& of_weights,
@@ -78,6 +98,31 @@ struct Fragment {
     if constexpr (K::kHasCopy) copies = access.load(from.copies);
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) moments[k] = access.load(from.moments[k]);
+  }
+
+  template <class Access>
+  __device__ __forceinline__ void load_factors(const Job& job, Access access) {
+    const Factored& of = job.factored;
+    const int64_t first = job.first_element + access.first;
+    const bool is_in_one_row = std::is_same_v<Access, Whole<N>> &&
+                               (of.own.columns | of.whole.columns | of.start.columns) % N == 0;
+    const Box at = is_in_one_row ? place_of(of.own, first) : Box{};
+    FO_UNROLL
+    for (int k = 0; k < K::kFactors; ++k) {
+      if (is_in_one_row) {  // so it is no vector
+        const Lines<Real> lines(job, k);
+        const Real of_row = *lines.row(at.matrices, at.rows);
+        factors[k] = Whole<N>{0}.load(lines.column(at.matrices, at.columns));
+        FO_UNROLL
+        for (int i = 0; i < N; ++i) factors[k].at[i] *= of_row;
+      } else {
+        FO_UNROLL
+        for (int i = 0; i < N; ++i) {
+          const bool has_one = access.has(i) && job.arrays[kFactors + k];
+          factors[k].at[i] = has_one ? factor_at<Real>(job, k, first + i * Access::kStride) : 1;
+        }
+      }
+    }
   }
 
   // Widening waits for the data, so gradients are loaded after everything else.
@@ -119,20 +164,18 @@ struct Fragment {
   // Adds the terms of the elements that are inside the tensor.
   template <class Access>
   __device__ __forceinline__ void measure(const PlanFor<K>& plan, Access access, double* sums) {
-    auto span = span_from(0, 0, 1);
-    float values[K::kSlots][N];
-    if constexpr (K::kBlockwise) Codec{}.load(span.moments, scales, N, values);
+    constexpr int kSums = kSumCount<typename K::Rule>;
+    Real own[kSums] = {};
+    visit_terms<kSums>(plan, [&](int i, int k, Real term) { own[k] += access.has(i) ? term : 0; });
     FO_UNROLL
-    for (int i = 0; i < N; ++i) {
-      double terms[kSumCount<typename K::Rule>];
-      if constexpr (K::kBlockwise) {
-        measure_element(span, values, i, plan, terms);
-      } else {
-        measure_element(span, span.moments, i, plan, terms);
-      }
-      FO_UNROLL
-      for (int k = 0; k < kSumCount<typename K::Rule>; ++k) sums[k] += access.has(i) ? terms[k] : 0;
-    }
+    for (int k = 0; k < kSums; ++k) sums[k] += own[k];
+  }
+
+  // Of a stage that factors.
+  __device__ __forceinline__ Pack<Real, N> terms(const PlanFor<K>& plan) {
+    Pack<Real, N> pack;
+    visit_terms<1>(plan, [&](int i, int, Real term) { pack.at[i] = term; });
+    return pack;
   }
 
   template <class OfWeights, class Access>
@@ -164,7 +207,27 @@ struct Fragment {
         weights.at + i, residuals.at + i, copies.at + i, grads.at + i, {}, index, stride};
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) span.moments[k] = moments[k].at + i;
+    FO_UNROLL
+    for (int k = 0; k < K::kFactors; ++k) span.factors[k] = factors[k].at + i;
     return span;
+  }
+
+  template <int Sums, class Visitor>
+  __device__ __forceinline__ void visit_terms(const PlanFor<K>& plan, Visitor visitor) {
+    auto span = span_from(0, 0, 1);
+    float values[K::kSlots][N];
+    if constexpr (K::kBlockwise) Codec{}.load(span.moments, scales, N, values);
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) {
+      Real terms[Sums];
+      if constexpr (K::kBlockwise) {
+        measure_element(span, values, i, plan, terms);
+      } else {
+        measure_element(span, span.moments, i, plan, terms);
+      }
+      FO_UNROLL
+      for (int k = 0; k < Sums; ++k) visitor(i, k, terms[k]);
+    }
   }
 
   template <class Storage, class Access>

@@ -21,7 +21,17 @@ __global__ void __launch_bounds__(kMeasureThreads, 1024 / kMeasureThreads)
       int64_t(blockIdx.x - job.first_tile) * kMeasuredElements + threadIdx.x / kWarp * kRun;
   double sums[kSums] = {};
   if (!plan.skipped & (first < job.size)) {
+    if (threadIdx.x == 0 && first + kMeasuredElements <= job.size) {
+      arrays.prefetch_for_sums(first, kMeasuredElements);
+    }
     visit_own_packs<K, kMeasuredElements / kTile, kTile>(job, first, [&](auto access, bool inside) {
+      // Without its rare options, a rule may not need the weights at all.
+      if constexpr (K::kReads == Stage::kWeights) {
+        if (!plan.rule.uses_rare_options()) {
+          return load_pack(arrays, access, inside)
+              .measure(plan.without_rare_options(), access, sums);
+        }
+      }
       load_pack(arrays, access, inside).measure(plan, access, sums);
     });
   }

@@ -5,6 +5,7 @@
 
 #ifdef FO_RULE
 #include "dense.cuh"
+#include "lines.cuh"
 #include "masked.cuh"
 #include "measure.cuh"
 #include "plans.cuh"
@@ -18,6 +19,9 @@ Launches find_launches(KernelId id) {
   visit_kernel<RuleFor, typename RuleFor<float>::Formats>(id, [&]<class K>(K) {
     if constexpr (K::Rule::kByRows) {
       found = {launch_plans<PlanFor<K>>, count_row_tiles, launch_rows<K>};
+    } else if constexpr (is_factoring(K::kStage)) {
+      found = {launch_plans<PlanFor<K>>, count_line_blocks, launch_lines<K>};
+      if (id.advances_factors) found = {found.plans, count_advancing_tiles, advance_lines};
     } else if constexpr (K::kStage == Stage::kMeasure) {
       found = {launch_plans<PlanFor<K>>, count_measuring_blocks, launch_measure<K>};
     } else {

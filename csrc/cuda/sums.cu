@@ -1,4 +1,5 @@
-// Joins the sums of a Measure stage's blocks.
+// Joins the sums of a stage's blocks, and advances factored moments. No rule adds to it.
+#include "lines.cuh"
 #include "measure.cuh"
 
 namespace fused_optim::cuda {
@@ -23,7 +24,43 @@ __global__ void __launch_bounds__(kThreads) add_up_tasks(const Table table, int 
   if (threadIdx.x == 0) job.array<double>(kSums)[kMostSums] = double(job.size);
 }
 
+template <int Threads>
+struct Block {
+  __device__ int member() const { return threadIdx.x; }
+  __device__ int size() const { return Threads; }
+  __device__ double sum(double own) const { return sum_over_block<Threads>(own); }
+};
+
+__global__ void __launch_bounds__(kLineThreads) join_line_tiles(const Table table) {
+  const Task& task = table.find(blockIdx.x);
+  const uint32_t tile = blockIdx.x - task.job.first_tile;
+  if (task.plan.as<PlanHead>().skipped || !task.job.arrays[kParts]) return;
+  if (task.job.format.weight == StorageId::kFloat64) {
+    return LineTile<double>(task.job, tile, true).join(Block<kLineThreads>{});
+  }
+  LineTile<float>(task.job, tile, true).join(Block<kLineThreads>{});
+}
+
+__global__ void __launch_bounds__(kThreads) advance_tiles(const Table table) {
+  const Task& task = table.find(blockIdx.x);
+  const PlanHead plan = task.plan.as<PlanHead>();
+  const uint32_t tile = blockIdx.x - task.job.first_tile;
+  if (plan.skipped) return;
+  if (task.job.format.weight == StorageId::kFloat64) {
+    return advance_factors<double>(task.job, plan.factoring, tile, Block<kThreads>{});
+  }
+  advance_factors<float>(task.job, plan.factoring, tile, Block<kThreads>{});
+}
+
 }  // namespace
+
+cudaError_t join_lines(const Table& table, uint32_t blocks, void* stream) {
+  return launch(join_line_tiles, blocks, kLineThreads, stream, table);
+}
+
+cudaError_t advance_lines(const Batch&, const Table& table, uint32_t blocks, void* stream) {
+  return launch(advance_tiles, blocks, kThreads, stream, table);
+}
 
 cudaError_t add_up(const Table& table, int sums, void* stream) {
   return launch(add_up_tasks, table.count, kThreads, stream, table, sums);

@@ -12,16 +12,17 @@ struct WarpShape {
       larger(K::kHasCopy ? sizeof(typename K::Copy::Bits) : sizeof(typename K::Weight::Bits),
              K::kMoments > 0 ? sizeof(typename K::State::Bits) : 0);
   // 8-bit states take longer packs, to spread the work per block over more elements.
-  static constexpr int kPack = K::kBlockwise ? 8 : 16 / kWidest;
+  // So does a stage that reads nothing but the gradient, which may have 16 bits.
+  static constexpr int kPack = K::kBlockwise || K::kReads == Stage::kGradient ? 8 : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
   // Threads whose interleaved elements are consecutive between them.
   static constexpr int kLanes = K::kBlockwise ? kBlockSize / kPack : kWarp;
 };
 
 // `inside` is false for a pack beyond the end, which only takes part in its block's shuffles.
-template <class K, class Access>
+template <class K, int N = WarpShape<K>::kPack, class Access>
 __device__ __forceinline__ auto load_pack(const Arrays<K>& arrays, Access access, bool inside) {
-  Fragment<K, WarpShape<K>::kPack> fragment;
+  Fragment<K, N> fragment;
   fragment.load(arrays, access, access);
   if constexpr (K::kBlockwise) {
     FO_UNROLL
@@ -30,6 +31,7 @@ __device__ __forceinline__ auto load_pack(const Arrays<K>& arrays, Access access
     }
   }
   fragment.load_grads(arrays, access);
+  if constexpr (K::kFactors > 0) fragment.load_factors(arrays.job, access);
   return fragment;
 }
 

@@ -52,18 +52,21 @@ using ExactFormats = FormatList<
     Format<Float32,            Float32,            Float32>,
     Format<Float64,            Float64,            Float64>>;
 
-using RowFormats = ExactFormats::With<
+// With what bfloat16 weights have by default, and with master weights.
+using UsualFormats = ExactFormats::With<
+    Format<StochasticBFloat16, StochasticBFloat16, BFloat16>,
+    Format<MasterBFloat16,     Float32,            BFloat16>>;
+
+using RowFormats = UsualFormats::With<
     Format<Float16,            Float16,            Float16>,
     Format<Float16,            Float32,            Float16>,
     Format<StochasticFloat16,  StochasticFloat16,  Float16>,
     Format<StochasticFloat16,  Float32,            Float16>,
     Format<BFloat16,           BFloat16,           BFloat16>,
     Format<BFloat16,           Float32,            BFloat16>,
-    Format<StochasticBFloat16, StochasticBFloat16, BFloat16>,
     Format<StochasticBFloat16, Float32,            BFloat16>,
     Format<Float32,            StochasticBFloat16, BFloat16>,
     Format<BFloat16,           StochasticBFloat16, BFloat16>,
-    Format<MasterBFloat16,     Float32,            BFloat16>,
     Format<MasterBFloat16,     StochasticBFloat16, BFloat16>>;
 
 using DenseFormats = RowFormats::With<
@@ -97,15 +100,21 @@ template <class Of>
 using OnlyRead =
     Format<AsRead<typename Of::Weight>, AsRead<typename Of::State>, typename Of::NarrowGrad>;
 
+template <class Of>
+using ExactFor = std::conditional_t<std::is_same_v<typename Of::Real, double>, Float64, Float32>;
+
+template <class Of>
+using WithoutStates = Format<AsRead<typename Of::Weight>, ExactFor<Of>, typename Of::NarrowGrad>;
+
+template <class Of>
+using OnlyGradient = Format<ExactFor<Of>, ExactFor<Of>, typename Of::NarrowGrad>;
+
 // An External stage writes a bfloat16 direction in place of the weights.
 template <class Of>
 using ToDirection = Format<BFloat16, typename Of::State, typename Of::NarrowGrad>;
 
 // The stage after it reads that in place of the gradient, and has no states.
 template <class Of>
-using FromDirection =
-    Format<typename Of::Weight,
-           std::conditional_t<std::is_same_v<typename Of::Real, double>, Float64, Float32>,
-           BFloat16>;
+using FromDirection = Format<typename Of::Weight, ExactFor<Of>, BFloat16>;
 
 }  // namespace fused_optim

@@ -6,10 +6,10 @@
 
 namespace fused_optim::host {
 
-void convert_blocks(const Declaration& rule, const Object& values, const Object& codes,
-                    const Object& scales, int64_t block_size, bool packs) {
+void convert_blocks(const Declaration& rule, uint32_t moments, const Object& values,
+                    const Object& codes, const Object& scales, int64_t block_size, bool packs) {
   expect_in_range(block_size, {"block_size"}, {1, kBlockSize + 1, "at most a block"});
-  const MomentKinds kinds = moment_kinds(rule.info.states, int(values.size()));
+  const MomentKinds kinds = moment_kinds(rule.info.states, moments);
   Claims claims(true);
   const Tensor& first = claims.hold(claims.expect(values[0], {"values"}), {"values"});
 

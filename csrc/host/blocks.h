@@ -7,7 +7,7 @@ namespace fused_optim::host {
 
 // The lists have a contiguous CPU tensor for each moment in use. `block_size` elements share a
 // scale.
-void convert_blocks(const Declaration& rule, const Object& values, const Object& codes,
-                    const Object& scales, int64_t block_size, bool packs);
+void convert_blocks(const Declaration& rule, uint32_t moments, const Object& values,
+                    const Object& codes, const Object& scales, int64_t block_size, bool packs);
 
 }  // namespace fused_optim::host

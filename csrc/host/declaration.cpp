@@ -4,6 +4,7 @@
 #include <deque>
 #include <string_view>
 
+#include "core/factors.h"
 #include "core/matrices.h"
 #include "errors.h"
 
@@ -38,6 +39,11 @@ int array_of(const State& state, const std::vector<DeclaredState>& earlier) {
   if (state.is_moment()) return kMoment + int(std::ranges::count_if(earlier, &State::is_moment));
   if (state.kind == State::kScalar) {
     return kScalar + int(std::ranges::count(earlier, State::kScalar, &State::kind));
+  }
+  if (state.kind == State::kFactored) {
+    const int rows = int(std::ranges::count(earlier, kPerMatrixRow, &State::extent));
+    const int moment = state.extent == kPerMatrixRow ? rows : rows - 1;
+    return kLineMoment + 2 * moment + (state.extent == kPerMatrixColumn);
   }
   if (state.extent == kPerRow) return state.kind == State::kCount ? kRowStep : kRowMoment;
   return state.kind == State::kLowBits    ? kResidual
@@ -92,17 +98,19 @@ Object describe(const DeclaredOption& option) {
 }
 
 Object describe(const DeclaredState& state) {
-  constexpr const char* kExtents[] = {"element", "row", "tensor"};
-  constexpr const char* kKinds[] = {"signed", "normalized", "squared",  "weight",
-                                    "scalar", "count",      "low bits", "average"};
+  constexpr const char* kExtents[] = {"element",    "row",           "tensor", "all",
+                                      "matrix row", "matrix column", "vector"};
+  constexpr const char* kKinds[] = {"signed", "normalized", "squared", "weight",  "scalar",
+                                    "count",  "low bits",   "average", "factored"};
   const Object start = state.start.is_the_weight ? Object() : Object::of("d", state.start.value);
-  return Object::of("sssOssiss", state.key, kExtents[state.extent], kKinds[state.kind], start.raw(),
-                    state.when.option, state.when.choice, state.condition.choice == 0,
-                    state.codes.text.c_str(), state.scales.text.c_str());
+  return Object::of("sssOsssiss", state.key, kExtents[state.extent], kKinds[state.kind],
+                    start.raw(), state.start.every, state.when.option, state.when.choice,
+                    state.condition.choice == 0, state.codes.text.c_str(),
+                    state.scales.text.c_str());
 }
 
 Object describe(const Declaration& rule) {
-  constexpr const char* kStages[] = {"measure", "external", "apply"};
+  constexpr const char* kStages[] = {"factor", "measure", "factor", "external", "apply"};
   const auto each = [](const auto& item) { return describe(item); };
   const Object otherwise = rule.otherwise ? describe(*rule.otherwise) : Object();
   return Object::of("sissOOsO", rule.info.name, rule.info.by_rows, kStages[rule.first_stage()],
@@ -128,8 +136,9 @@ const Declaration* find_rule(const std::string& name) {
 Object describe_rules() {
   const SharedKeys& keys = shared_keys();
   const Object rules = Object::tuple(declarations(), [](auto& rule) { return describe(rule); });
-  return Object::of("{sOsisisisOsOsO}", "rules", rules.raw(), "block_size", kBlockSize,
-                    "matrix_parts", kMostMatrixParts, "sum_words", kMostSums + 1, "step",
+  return Object::of("{sOsisisisisisOsOsO}", "rules", rules.raw(), "block_size", kBlockSize,
+                    "matrix_parts", kMostMatrixParts, "sum_words", kMostSums + 1, "most_scalars",
+                    kMostScalars, "factor_alignment", int(kFactorAlignment), "step",
                     keys.step.object, "repeats", keys.repeats.object, "block_layout",
                     keys.block_layout.object);
 }

@@ -24,7 +24,7 @@ struct Condition {
 
 struct DeclaredState : State {
   Condition condition;
-  int array;  // its place in a job
+  int array;  // its place in a job; a moment moves up if one before it is not in use
   // In 8 bits a moment has other keys, so that no other optimizer takes its codes for values.
   Name values, codes, scales;
 };
@@ -47,6 +47,7 @@ struct Declaration {
   std::unique_ptr<Declaration> otherwise;
 
   Stage::Kind first_stage() const { return info.stages[0].kind; }
+  bool is_factored() const { return first_stage() == Stage::kFactorFirst; }
   const DeclaredState& residual() const { return states[states.size() - 2]; }
   const DeclaredState& average() const { return states.back(); }
 };

@@ -51,7 +51,11 @@ Object state_dtypes(const Object& arguments) {
   const Tensor param(expect_tensor(arguments[1], {"param"}), {"param"});
   const Precision precision{arguments[2].is_true(), arguments[3].is_true(),
                             StateDtype(arguments[4].integer())};
-  return Object::tuple(find_rule(arguments[0].str())->states, [&](const State& state) {
+  std::vector<State> states;
+  for (const State& state : find_rule(arguments[0].str())->states) {
+    if (state.extent != kForAll) states.push_back(state);
+  }
+  return Object::tuple(states, [&](const State& state) {
     return Object::of("s", dtype_name(dtype_for(state, param, precision)).c_str());
   });
 }
@@ -77,10 +81,11 @@ Object check_group(const Object& arguments) {
   return Object::none();
 }
 
-// (rule, values, codes, scales, block_size, packs) -> None
+// (rule, a bit for each of its moments that is there, values, codes, scales, block_size, packs) ->
+// None
 Object convert(const Object& arguments) {
-  convert_blocks(*find_rule(arguments[0].str()), arguments[1], arguments[2], arguments[3],
-                 arguments[4].integer(), arguments[5].is_true());
+  convert_blocks(*find_rule(arguments[0].str()), uint32_t(arguments[1].integer()), arguments[2],
+                 arguments[3], arguments[4], arguments[5].integer(), arguments[6].is_true());
   return Object::none();
 }
 

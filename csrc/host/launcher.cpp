@@ -21,7 +21,6 @@ bool Launcher::has_batch_for(KernelId kernel) const {
 void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
                    std::vector<ArrayCopy>& copies, size_t more) {
   states_travel_ |= job.state_travels;
-  if (kernel.stage == Stage::kMeasure) measured_elements_ += job.size;
   if (!copies.empty()) {
     const int64_t bytes = bytes_of(copies);
     buffer_bytes_ = std::max(buffer_bytes_, bytes);
@@ -39,8 +38,9 @@ void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
   batch->settings.push_back(settings);
 }
 
-void Launcher::reserve(const Job& job, const std::vector<ArrayCopy>& copies) {
+void Launcher::reserve(const Job& job, const std::vector<ArrayCopy>& copies, bool is_measured) {
   states_travel_ |= job.state_travels;
+  if (is_measured) measured_elements_ += job.size;
   ++reserved_jobs_;
   buffer_bytes_ = std::max(buffer_bytes_, bytes_of(copies));
 }

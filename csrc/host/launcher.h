@@ -21,7 +21,7 @@ class Launcher {
            std::vector<ArrayCopy>& copies, size_t more);
 
   // Makes room for a job that will be added only after `allocate`.
-  void reserve(const Job& job, const std::vector<ArrayCopy>& copies);
+  void reserve(const Job& job, const std::vector<ArrayCopy>& copies, bool is_measured);
 
   // Takes all the memory that `run` needs, so that running out cannot leave half a step.
   void allocate();

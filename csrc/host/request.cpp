@@ -14,8 +14,9 @@ struct Names {
   Name commit{"commit"}, params{"params"}, param{"param"}, grad{"grad"}, noise_id{"noise_id"};
   Name clone{"clone"}, entry{"entry"}, check{"check"}, to_dense{"to_dense"};
   Name spread_over_a_row{"spread_over_a_row"}, waves{"waves"}, new_sums{"new_sums"},
-      add_up_over_ranks{"add_up_over_ranks"}, may_fit{"may_fit"}, rehearses{"rehearses"},
-      only{"only"}, shardings{"shardings"};
+      add_up_sums{"add_up_sums"}, line_sums{"line_sums"}, add_up_line_sums{"add_up_line_sums"},
+      joins_sums{"joins_sums"}, may_fit{"may_fit"}, rehearses{"rehearses"}, only{"only"},
+      shardings{"shardings"};
 };
 
 const Names& names() {
@@ -39,7 +40,9 @@ Request::Request(const Object& request)
       entries_(columns_ ? columns_.find(names().entry) : Object()),
       tensor_namer_(request.attribute(names().name_tensor)),
       option_namer_(request.attribute(names().name_option)),
-      has_counters_(!columns_ || entries_ || columns_.find(shared_keys().step)) {}
+      shardings_(request.attribute(names().shardings)),
+      has_counters_(!columns_ || entries_ || columns_.find(shared_keys().step)),
+      joins_sums_(request.attribute(names().joins_sums).is_true()) {}
 
 bool Request::gather() {
   const Names& name = names();
@@ -227,18 +230,36 @@ Object Request::cell(const Name& key, int64_t position) const {
 double* Request::sums_of(const Parameter& parameter, Device device) {
   auto own = std::ranges::find(sums_, device, &Tensor::device);
   if (own == sums_.end()) {
-    const Object made = request_.call(names().new_sums, parameter.param);
+    const Object made = request_.call(names().new_sums, parameter.param,
+                                      Object::of("L", (long long)parameter.position));
     own = sums_.insert(own, &claims.hold(claims.expect(made, {"sums"}), {"sums"}));
   }
-  const int64_t first = parameter.position * (kMostSums + 1);
-  (*own)->expect_room(kTorch.float64, device, kMostSums + 1, first);
+  constexpr int64_t kWords = kMostSums + 1 + kMostScalars;
+  const int64_t first = parameter.position * kWords;
+  (*own)->expect_room(kTorch.float64, device, kWords, first);
   return reinterpret_cast<double*>((*own)->data) + first;
 }
 
-// Python that runs here could be interrupted, so it holds Ctrl-C back if it has shardings.
-void Request::add_up_over_ranks() const {
-  const Object shardings = request_.attribute(names().shardings);
-  if (shardings && shardings.is_true()) request_.call(names().add_up_over_ranks);
+// Python that runs here could be interrupted, so it runs only where it holds Ctrl-C back.
+void Request::add_up_sums() const {
+  if (joins_sums_) request_.call(names().add_up_sums);
+}
+
+Object Request::sharding_of(const Parameter& parameter) const {
+  return shardings_ ? shardings_[parameter.position] : Object();
+}
+
+void* Request::line_sums_of(const Parameter& parameter, int moment, Device device, int32_t dtype,
+                            int64_t count) {
+  const Object room = request_.call(
+      names().line_sums, Object::of("L", (long long)parameter.position), Object::of("i", moment));
+  const Tensor& sums = claims.hold(claims.expect(room[0], {"sums"}), {"sums"});
+  sums.expect_room(dtype, device, count, room[1].integer());
+  return sums.data + room[1].integer() * sums.item_bytes;
+}
+
+void Request::add_up_line_sums(int moment) const {
+  if (joins_sums_) request_.call(names().add_up_line_sums, Object::of("i", moment));
 }
 
 Object Request::waves(const Object& positions, const Object& copied) const {

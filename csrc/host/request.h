@@ -60,9 +60,15 @@ class Request {
     return {key, tensor_namer_.raw(), position};
   }
 
-  // Zeros, where a Measure stage leaves the parameter's sums.
+  // As _dtensor.py describes it, or no object.
+  Object sharding_of(const Parameter& parameter) const;
+  // Zeros, where a Measure stage leaves the parameter's sums, and then the scalars for all.
   double* sums_of(const Parameter& parameter, Device device);
-  void add_up_over_ranks() const;
+  void add_up_sums() const;
+  // Zeros for the sums along a sharded parameter's rows and columns.
+  void* line_sums_of(const Parameter& parameter, int moment, Device device, int32_t dtype,
+                     int64_t count);
+  void add_up_line_sums(int moment) const;
   // An iterator that does the work of an External stage, for the parameters at these positions.
   // Those among `copied` can only be stepped whole.
   Object waves(const Object& positions, const Object& copied) const;
@@ -91,8 +97,9 @@ class Request {
   Object find_entry(const Object& param);
   Object cell(const Name& key, int64_t position) const;
 
-  const Object request_, columns_, state_, masks_, entries_, tensor_namer_, option_namer_;
-  const bool has_counters_;
+  const Object request_, columns_, state_, masks_, entries_, tensor_namer_, option_namer_,
+      shardings_;
+  const bool has_counters_, joins_sums_;
   std::vector<Group> groups_;
   std::vector<Object> dtensors_;
   RowGradients row_gradients_{request_, claims};

@@ -1,5 +1,5 @@
-// The jobs that have more than one stage. They are validated with the rest of a step. Their last
-// stage then waits for the sums of a Measure stage, or for Python's work on an External one.
+// The jobs that have more than one stage. They are validated with the rest of a step. A later
+// stage then waits for the sums of an earlier one, or for Python's work on an External one.
 #pragma once
 
 #include "launcher.h"
@@ -45,11 +45,14 @@ class Stages {
 
   void add_measured(const Parameter& parameter, Order&& whole, size_t more);
   void add_external(const Parameter& parameter, Order&& whole);
+  void make_room_for_lines();
   void run_measured();
+  void run_stage(const Stage& stage, bool advances_factors);
   void run_wave(const Object& wave);
 
   Request& request_;
   std::vector<Order> measured_;
+  std::vector<Handle> line_sums_;   // for each device
   std::vector<External> external_;  // by position
   Object waves_;
 };

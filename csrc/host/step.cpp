@@ -114,12 +114,14 @@ void Step::add_states(Draft& draft) {
   if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, draft.param);
   if (draft.kernel.format.state == StorageId::kInt8Blocks) add_scales(draft);
   if (rule_.info.by_rows) add_rows(draft);
+  if (rule_.is_factored() && !draft.job.is_idle) add_factored_moments(draft);
 
   const std::vector<DeclaredState>& states = group.rule->states;
   const size_t first = draft.job.is_idle ? states.size() - kSharedStates.size() : 0;
   for (size_t k = first; k < states.size(); ++k) {
     const bool is_residual = states[k].kind == State::kLowBits;
-    if (states[k].is_moment() || (is_residual && draft.param.dtype != kTorch.bfloat16)) continue;
+    if (states[k].is_moment() || states[k].extent >= kForAll) continue;
+    if (is_residual && draft.param.dtype != kTorch.bfloat16) continue;
     if (group.states >> k & 1) {
       add_state(draft, states[k]);
     } else if (is_residual) {
@@ -142,7 +144,8 @@ void Step::add_weights_and_moments(Draft& draft) {
   for (size_t index = 0; index < group.rule->states.size(); ++index) {
     const DeclaredState& state = group.rule->states[index];
     if (!state.is_moment() || !(group.states >> index & 1)) continue;
-    const int k = kernel.moments++;
+    const int k = kernel.moment_count();
+    kernel.moments |= 1u << (state.array - kMoment);
     moments[k] = &claim_state(draft, packed ? state.codes : state.values);
     moments[k]->expect_shape_of(param);
     // Whoever put it there believes that it is stepped.
@@ -156,12 +159,17 @@ void Step::add_weights_and_moments(Draft& draft) {
 
   if (kernel.format.state == StorageId::kInt8Blocks) {
     draft.strides = block_order(draft);
+    if (draft.strides && rule_.is_factored()) {
+      draft.block_layout->label.refuse("blocks that run along the rows", "another order");
+    }
+  } else if (rule_.is_factored()) {
+    draft.strides = nullptr;  // an element's place tells its row and column
   } else if (!(rule_.info.by_rows && (draft.parameter.rows->is_sparse || group.lr_scale))) {
     // The rows of a sparse gradient are contiguous, and so is `lr_scale`.
     draft.strides = visiting_order(param, moments[0], rule_.info.by_rows);
   }
   place(draft, kWeight, param, draft.strides, param.dtype);
-  for (int k = 0; k < kernel.moments; ++k) {
+  for (int k = 0; k < kernel.moment_count(); ++k) {
     const int32_t dtype = mixed ? widened_dtype(param) : moments[k]->dtype;
     place(draft, kMoment + k, *moments[k], draft.strides, dtype);
   }
@@ -209,14 +217,15 @@ const int64_t* Step::block_order(Draft& draft) {
 
 void Step::add_scales(Draft& draft) {
   const int64_t blocks = ceil_div<int64_t>(draft.job.size, kBlockSize);
+  int array = kScale;
   for (const DeclaredState& state : draft.parameter.group.rule->states) {
-    if (!state.is_moment() || state.array >= kMoment + draft.kernel.moments) continue;
+    if (!state.is_moment() || !(draft.kernel.moments >> (state.array - kMoment) & 1)) continue;
     const Tensor& scales = claim_state(draft, state.scales);
     scales.expect_dtype(kTorch.float32);
     if (scales.dim != 1 || scales.numel != blocks) {
       scales.label.refuse("shape " + shape_text(&blocks, 1), scales.shape());
     }
-    place(draft, kScale + state.array - kMoment, scales, nullptr, scales.dtype);
+    place(draft, array++, scales, nullptr, scales.dtype);
   }
 }
 

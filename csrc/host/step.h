@@ -54,6 +54,9 @@ class Step {
   void add_given_step(Draft& draft);
   const int64_t* block_order(Draft& draft);
 
+  // In step_factors.cpp.
+  void add_factored_moments(Draft& draft);
+
   // In step_rows.cpp.
   void add_rows(Draft& draft);
   void add_lr_scale(Draft& draft, const Object& scale);

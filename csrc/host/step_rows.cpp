@@ -90,7 +90,7 @@ void Step::leave_views_in_place(Draft& draft) {
   };
   const bool has_residual = draft.kernel.format.weight == StorageId::kMasterBFloat16;
   leave(draft.job.weight_strides, 1, [](int array) { return array == kWeight; });
-  leave(draft.job.state_strides, draft.kernel.moments + has_residual,
+  leave(draft.job.state_strides, draft.kernel.moment_count() + has_residual,
         [](int array) { return (array >= kMoment && array < kScale) || array == kResidual; });
   if (!draft.parameter.rows->is_sparse) {
     leave(draft.job.grad_strides, 1, [](int array) { return array == kGrad; });

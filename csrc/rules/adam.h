@@ -17,25 +17,27 @@ struct Adam : Cautious<Real> {
                                        on_off("decoupled_weight_decay"),
                                        on_off("skip_zero_grads"),
                                        on_off("caution"),
+                                       on_off("cautious_decay"),
                                        on_off("amsgrad")};
   static constexpr std::array kStates{
       State{"exp_avg", kPerElement, State::kSigned},
       State{"exp_avg_sq", kPerElement, State::kSquared},
       State{"max_exp_avg_sq", kPerElement, State::kSquared, 0, {"amsgrad"}}};
   static constexpr const char* kSkipsWith = "skip_zero_grads";
-  using FusedOnCpu = ExactFormats::With<Format<BFloat16, BFloat16, BFloat16>,
-                                        Format<StochasticBFloat16, StochasticBFloat16, BFloat16>>;
+  using FusedOnCpu = UsualFormats::With<Format<BFloat16, BFloat16, BFloat16>>;
 
   AdamStep<Real> adam;
-  bool skips_zeros;
+  bool skips_zeros, decays_cautiously;
 
   FO_INLINE Adam(Now now, double beta1, double beta2, double eps, double weight_decay,
-                 bool decoupled, bool skip_zero_grads, bool caution, bool /*amsgrad*/)
+                 bool decoupled, bool skip_zero_grads, bool caution, bool cautious_decay,
+                 bool /*amsgrad*/)
       : Cautious<Real>(now, caution),
         adam(now, beta1, beta2, eps, weight_decay, decoupled),
-        skips_zeros(skip_zero_grads) {}
+        skips_zeros(skip_zero_grads),
+        decays_cautiously(cautious_decay) {}
 
-  FO_INLINE void measure(double* terms, Real g, Real p, Real m, Real, Real = 0) const {
+  FO_INLINE void measure(Real* terms, Real g, Real p, Real m, Real, Real = 0) const {
     const Real penalized = adam.with_penalty(g, p);
     terms[0] = choose<Real>(skips(g), 0, this->is_kept(adam.first.add(m, penalized), penalized));
   }
@@ -43,24 +45,30 @@ struct Adam : Cautious<Real> {
   FO_INLINE void apply(Real g, Real& p, Real& m, Real& v) const {
     g = adam.with_penalty(g, p);
     adam.add_to_moments(g, m, v);
-    adam.descend(p, this->cautiously(m, g), v);
+    descend(g, p, m, v);
   }
 
   FO_INLINE void apply(Real g, Real& p, Real& m, Real& v, Real& v_max) const {
     g = adam.with_penalty(g, p);
     adam.add_to_moments(g, m, v);
     v_max = v <= v_max ? v_max : v;  // a NaN wins, as in torch.maximum
-    adam.descend(p, this->cautiously(m, g), v_max);
+    descend(g, p, m, v_max);
   }
 
   FO_INLINE bool skips(Real g) const { return skips_zeros & (g == 0); }
 
   FO_INLINE bool uses_rare_options() const {
-    return skips_zeros || Cautious<Real>::uses_rare_options();
+    return skips_zeros || decays_cautiously || Cautious<Real>::uses_rare_options();
   }
   FO_INLINE void turn_off_rare_options() {
-    skips_zeros = false;
+    skips_zeros = decays_cautiously = false;
     Cautious<Real>::turn_off_rare_options();
+  }
+
+ private:
+  FO_INLINE void descend(Real g, Real& p, Real m, Real v) const {
+    const Real u = adam.update(this->cautiously(m, g), v);
+    p = decayed(p, adam.shrink, u, decays_cautiously) - u;
   }
 };
 

@@ -35,6 +35,7 @@ struct Adan : Cautious<Real> {
                                       State{"neg_pre_grad", kPerElement, State::kSigned}};
   static constexpr const char* kClipGuard = "eps";
   using Formats = FormatsWithWideWeights;
+  using FusedOnCpu = UsualFormats;
 
   MovingAverage<Real> first, difference, second;
   Real first_size, difference_size, root_scale, eps, shrink_before, shrink_after;
@@ -54,7 +55,7 @@ struct Adan : Cautious<Real> {
         shrink_after(no_prox ? 1 : 1 / (1 + now.lr * weight_decay)),
         step(c1 ? 0 : now.step) {}
 
-  FO_INLINE void measure(double* terms, Real g, Real, Real m, Real, Real, Real) const {
+  FO_INLINE void measure(Real* terms, Real g, Real, Real m, Real, Real, Real) const {
     terms[0] = this->is_kept(first.add(m, g), g);
   }
 

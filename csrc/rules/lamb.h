@@ -39,9 +39,9 @@ struct Lamb : Rule {
     rate = now.lr * (trust_clip ? smaller(trust, 1.0) : trust);
   }
 
-  FO_INLINE void measure(double* terms, Real g, Real p, Real m, Real v) const {
-    const double u = update(g, p, m, v);
-    terms[0] = double(p) * p;
+  FO_INLINE void measure(Real* terms, Real g, Real p, Real m, Real v) const {
+    const Real u = update(g, p, m, v);
+    terms[0] = p * p;
     terms[1] = u * u;
   }
 

@@ -29,5 +29,26 @@
 #elif FO_SLOT == 7
 #include "lamb.h"
 #define FO_RULE Lamb
+#elif FO_SLOT == 8
+#include "adafactor.h"
+#define FO_RULE Adafactor
+#elif FO_SLOT == 9
+#include "prodigy.h"
+#define FO_RULE Prodigy
+#elif FO_SLOT == 10
+#include "came.h"
+#define FO_RULE Came
+#elif FO_SLOT == 11
+#include "ademamix.h"
+#define FO_RULE AdEMAMix
+#elif FO_SLOT == 12
+#include "rmsprop.h"
+#define FO_RULE RmsProp
+#elif FO_SLOT == 13
+#include "adagrad.h"
+#define FO_RULE Adagrad
+#elif FO_SLOT == 14
+#include "radam.h"
+#define FO_RULE RAdam
 #endif
 // clang-format on

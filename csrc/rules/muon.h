@@ -22,6 +22,7 @@ struct AdamWBesideMuon : Rule {
                                        fixed("decoupled_weight_decay", true),
                                        fixed("skip_zero_grads", false),
                                        fixed("caution", false),
+                                       on_off("cautious_decay"),
                                        fixed("amsgrad", false)};
   static constexpr std::array kStates{State{"exp_avg", kPerElement, State::kSigned},
                                       State{"exp_avg_sq", kPerElement, State::kSquared}};
@@ -31,7 +32,8 @@ template <class Real>
 struct Muon : Rule {
   static constexpr const char* kName = "muon";
   static constexpr std::array kOptions{number("momentum", kNonNegative), on_off("nesterov"),
-                                       number("weight_decay", kNonNegative)};
+                                       number("weight_decay", kNonNegative),
+                                       on_off("cautious_decay")};
   static constexpr std::array kStates{State{"momentum_buffer", kPerElement, State::kSigned}};
   static constexpr std::array kStages{Stage{Stage::kExternal}, Stage{Stage::kApply}};
   static constexpr const char* kOnlyWith = "use_muon";
@@ -39,17 +41,23 @@ struct Muon : Rule {
 
   MovingAverage<Real> momentum;
   Real lr, shrink;
-  bool nesterov;
+  bool nesterov, decays_cautiously;
 
-  FO_INLINE Muon(Now now, double momentum, bool nesterov, double weight_decay)
-      : momentum(momentum), lr(now.lr), shrink(1 - now.lr * weight_decay), nesterov(nesterov) {}
+  FO_INLINE Muon(Now now, double momentum, bool nesterov, double weight_decay, bool cautious_decay)
+      : momentum(momentum),
+        lr(now.lr),
+        shrink(1 - now.lr * weight_decay),
+        nesterov(nesterov),
+        decays_cautiously(cautious_decay) {}
 
   FO_INLINE void direct(Real g, Real& u, Real& m) const {
     m = momentum.add(m, g);
     u = within_bfloat16(choose(nesterov, momentum.add(m, g), m));
   }
 
-  FO_INLINE void apply(Real d, Real& p) const { p = p * shrink - lr * d; }
+  FO_INLINE void apply(Real d, Real& p) const {
+    p = decayed(p, shrink, d, decays_cautiously) - lr * d;
+  }
 
  private:
   // A finite number must not be rounded to infinity, and an infinite one must not be hidden.

@@ -7,14 +7,24 @@
 namespace fused_optim {
 
 // What there is one value for.
-enum Extent { kPerElement, kPerRow, kPerTensor };
+enum Extent {
+  kPerElement,
+  kPerRow,  // along the first dimension
+  kPerTensor,
+  kForAll,  // parameters; such a state is kept in the groups
+  // Of the matrices that the last two dimensions make up. A vector has the third in their place.
+  kPerMatrixRow,
+  kPerMatrixColumn,
+  kPerVectorElement,
+};
 
 // A state's first value.
 struct Start {
-  constexpr Start(double value = 0, bool is_the_weight = false)
-      : value(value), is_the_weight(is_the_weight) {}
+  constexpr Start(double value = 0, bool is_the_weight = false, const char* every = nullptr)
+      : value(value), is_the_weight(is_the_weight), every(every) {}
   double value;
   bool is_the_weight;
+  const char* every;  // if a group has n under this key, all but every nth element are infinite
 };
 constexpr Start kTheWeight{0, true};
 
@@ -26,10 +36,11 @@ struct State {
     kNormalized,  // signed, but already divided by the root of a squared state
     kSquared,     // never negative, and its root divides the update
     kWeightLike,  // another point in the weights' space, and as precise as they are
-    kScalar,      // a float64 for the whole tensor, which the rule's constructor advances
+    kScalar,      // a float64, which the rule's constructor advances
     kCount,       // how often each row was stepped; the row traversal counts it
     kLowBits,     // of a master weight
     kAveraged,    // the weights' average
+    kFactored,    // a part of a factored moment, which core/factors.h advances
   };
   const char* key;
   Extent extent;
@@ -40,7 +51,7 @@ struct State {
   constexpr bool is_moment() const { return kind <= kSquared && extent == kPerElement; }
 };
 
-// A sum that a Measure stage takes. It is over the whole tensor or row, however that is sharded.
+// A sum that a Measure stage takes. It is over its whole extent, however that is sharded.
 struct Sum {
   const char* key;
   Extent extent;
@@ -49,18 +60,46 @@ struct Sum {
 // A pass over a parameter's elements. The last one applies the update.
 struct Stage {
   enum Kind : uint8_t {
+    // first_term(g) is what the first factored moment averages, as factoring(0) says. The stages
+    // after it get 1 / sqrt(that moment) before their moments.
+    kFactorFirst,
     // measure(terms, g, p, states...) gives an element's term of each sum, and writes nothing else.
     kMeasure,
+    // second_term(g, p, states...) and factoring(1) do the same for a second factored moment.
+    kFactorSecond,
     // direct(g, d, states...) steps the states and gives a direction, which Python transforms.
     // `apply` then gets that in place of the gradient, and no states.
     kExternal,
     // apply(g, p, states...) steps one element.
     kApply,
   };
+  // A stage that only sums may do without the moments, or without the weights too. It then gets no
+  // moments, and a weight of 0.
+  enum Reads : uint8_t { kEverything, kWeights, kGradient };
   Kind kind;
   When when{};
+  Reads reads = kEverything;
 };
 
+FO_INLINE constexpr bool only_sums(Stage::Kind stage) { return stage < Stage::kExternal; }
+FO_INLINE constexpr bool is_factoring(Stage::Kind stage) {
+  return stage == Stage::kFactorFirst || stage == Stage::kFactorSecond;
+}
+FO_INLINE constexpr int factored_moment_of(Stage::Kind stage) {
+  return stage == Stage::kFactorSecond;
+}
+
+// How a factored moment advances: moment <- decay * moment + (1 - decay) * (the terms' mean + eps).
+struct Factoring {
+  double decay, eps;
+};
+
+// Takes the place of a moment whose option is off, if a later one is in use.
+struct Absent {};
+template <class Moment>
+constexpr bool kIsPresent = !std::is_same_v<std::remove_cvref_t<Moment>, Absent>;
+
+constexpr int kMostFactored = 2;
 constexpr int kMostOptions = 12, kMostMoments = 4, kMostScalars = 4, kMostSums = 4;
 
 // What a rule's constructor is told besides its options.
@@ -70,23 +109,25 @@ struct Now {
   // The kScalar states, in their order. What the constructor leaves there is kept, unless the step
   // is skipped.
   double* scalars;
-  // The tensor's sums, in their order, and how many elements they are over. In the stage that
-  // measures them they are still 0, of 1 element.
+  // The tensor's sums, in their order, and how many elements they are over. Until they have
+  // been measured they are still 0, of 1 element.
   const double* sums;
   double elements;
+  double resolution;  // of a stored moment, as a share of its value
 };
 
 // A rule is a template on float or double that derives from this. It has
 //   kName, kOptions and kStates;
 //   a constructor from Now and the options, which runs once for each parameter and stage; and
 //   a function for each stage. That takes the states that have a value for each element: one that
-//   is kWeightLike first, and then the moments, of which the last may depend on an option.
+//   is kWeightLike first, then the factored moments, and then the moments that are in use.
 // It may also replace any of these defaults.
 struct Rule {
   static constexpr std::array kStages{Stage{Stage::kApply}};
   static constexpr std::array<Sum, 0> kSums{};
   using Formats = DenseFormats;
-  // The CPU widens all other formats to float32 first, which is a little slower and costs no code.
+  // The CPU widens all other formats to float32 first, which costs no code, and in the
+  // cache takes up to twice as long.
   using FusedOnCpu = ExactFormats;
   static constexpr bool kByRows = false;
   // What clipping adds to the norm: this option, or else this number, as in clip_grad_norm_.

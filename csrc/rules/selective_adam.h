@@ -31,6 +31,7 @@ struct SelectiveAdam : Rule {
   static constexpr std::array kSums{Sum{"squares", kPerRow}};
   static constexpr bool kByRows = true;
   using Formats = RowFormats;
+  using FusedOnCpu = UsualFormats;
 
   AdamStep<Real> adam;
   Real log_beta1, log_beta2, decay;
@@ -45,6 +46,8 @@ struct SelectiveAdam : Rule {
     adam.root_scale = 1;
     adam.step_size = now.lr * (which == kGlobal ? correction(log(beta1), log(beta2), now.step) : 1);
   }
+
+  FO_INLINE bool measures_weights() const { return adam.l2 != 0; }
 
   FO_INLINE void measure(double* terms, Real g, Real p) const {
     g = adam.with_penalty(g, p);

@@ -17,6 +17,7 @@ struct Sgd : Rule {
                                        number("weight_decay", kNonNegative), on_off("nesterov")};
   static constexpr std::array kStates{
       State{"momentum_buffer", kPerElement, State::kSigned, 0, {"momentum"}}};
+  using FusedOnCpu = UsualFormats;
 
   // These factors make the first step's buffer the gradient. A test for that in `apply` would be
   // one more than gcc 14 moves out of a loop, and cost a sixth on AVX2.

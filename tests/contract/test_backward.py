@@ -19,7 +19,7 @@ from support import (
     relative_error,
     snapshot,
 )
-from table import BY_LABEL, DENSE, each, each_format
+from table import BY_LABEL, SEPARABLE, each, each_format
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -90,7 +90,7 @@ def assert_go_on_alike(runs, row=ADAMW):
         assert_alike(runs, row)
 
 
-@each_format(DENSE, lambda dtype, options: dtype != torch.float16 or not options)
+@each_format(SEPARABLE, lambda dtype, options: dtype != torch.float16 or not options)
 def test_the_results_have_the_same_bits(device, row, dtype, options):
     runs, _ = pair(row, device, dtype, ema_decay=0.5, **options)
     assert_go_on_alike(runs, row)

@@ -1,6 +1,7 @@
 """An optimizer loads what it saved, converts what it is asked to, and refuses the rest."""
 
 import copy
+import inspect
 import pickle
 from collections import deque
 
@@ -54,7 +55,8 @@ def assert_go_on_alike(original, other):
 def test_an_optimizer_with_defaults_takes_the_options_of_a_file(device, row, dtype, options):
     extra = {} if row.by_rows else {"max_grad_norm": 1.0, "ema_decay": 0.9, "maximize": True}
     original = trained(row, device, dtype, seed=3, weight_decay=0.1, **options, **extra)
-    other = resumed(original, row.cls)
+    needs_rate = inspect.signature(row.cls).parameters["lr"].default is inspect.Parameter.empty
+    other = resumed(original, row.cls, **({"lr": 5.0} if needs_rate else {}))
     assert_same_bits(snapshot(other), snapshot(original))
     assert_go_on_alike(original, other)
 
@@ -299,7 +301,7 @@ def test_float32_states_that_no_option_names_are_named_by_a_checkpoint(device, r
     original = trained(row, device)
     for entry in original.state.values():
         entry.update({key: entry[key].float() for key in row.moments})
-    del original.state[params_of(original)[0]]
+    original.state.pop(params_of(original)[0])
     other = resumed(original, row)
     train(other, steps=1)
     assert all(e[key].dtype == torch.float32 for e in other.state.values() for key in row.moments)

@@ -33,9 +33,10 @@ def test_a_key_is_one_of_the_classs_own_or_refused(device, row, key, when):
     train(optimizer, steps=2)
     before = snapshot(optimizer)
     manual = next(cls.__doc__ for cls in row.cls.__mro__ if cls.__name__ == row.label)
-    documented = key in optimizer.defaults or f"`{key}`" in manual or f"{key}:" in manual
+    documented = key in optimizer.defaults or f"`{key}`" in manual or f" {key}:" in manual
     is_a_switch = isinstance(optimizer.defaults.get(key), bool)
     value = is_a_switch or ASKING[key]
+    value = (value, value) if isinstance(optimizer.defaults.get(key), tuple) else value
     try:
         if when == "built":
             optimizer = row([{"params": params, key: value}])

@@ -78,7 +78,9 @@ def test_a_tensor_that_changes_in_place_is_read_anew(device, row, edit):
 SPOILERS = {
     "freed": lambda t: t.untyped_storage().resize_(0),
     "shorter": lambda t: setattr(t, "data", t.data.flatten()[:0]),
-    "reinterpreted": lambda t: setattr(t, "data", t.data.view(torch.int32)),
+    "reinterpreted": lambda t: setattr(
+        t, "data", t.data.view(getattr(torch, f"int{8 * t.itemsize}"))
+    ),
 }
 
 
@@ -128,7 +130,7 @@ def test_states_that_change_places_follow_their_new_parameters(device, row):
 def test_no_tensor_is_held_between_steps(device, row):
     optimizer = warmed_up(row, device)
     held = [weakref.ref(tensor) for tensor in tensors_of(optimizer)]
-    del optimizer.state[optimizer.param_groups[0]["params"].pop()]
+    optimizer.state.pop(optimizer.param_groups[0]["params"].pop())
     gc.collect()
     assert not any(reference() is not None for reference in held)
 

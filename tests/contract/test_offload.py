@@ -83,7 +83,7 @@ def pair(row, device, dtype, shapes=((7,), (0,), (33, 5), (3, 11000)), **options
 
 def large_states(optimizer):
     entries = (entry.items() for entry in optimizer.state.values())
-    small = ["step", "block_layout", *(s.key for s in optimizer._rule.states if s.kind == "scalar")]
+    small = ["step", "block_layout", *(s.key for s in optimizer._rule.states if not s.is_sharded)]
     return [t for entry in entries for key, t in entry if key not in small and t.numel()]
 
 

@@ -46,7 +46,7 @@ def test_every_format_ignores_alignment_and_stays_in_its_tensors(
         buffer.assert_intact()
 
 
-@each(CLASSES)
+@each([row for row in CLASSES if not row.rule.shared_keys])
 def test_results_do_not_depend_on_how_tensors_are_split_into_calls(device, row):
     params = make_params(device, torch.bfloat16, [(1 + i * 37 % 3000,) for i in range(1300)])
     pair = [row(own, rounding="stochastic") for own in (params, twins(params))]

@@ -23,7 +23,7 @@ def fall_of(param):
 def test_updates_far_below_the_spacing_add_up(device, row, dtype):
     params = [ones(device, own) for own in (dtype, torch.float32, dtype)]
     optimizers = [row([p], lr=1e-4) for p in params[:2]]
-    optimizers.append(row(params[2:], lr=1e-5, rounding="nearest"))
+    optimizers.append(row(params[2:], lr=1e-7, rounding="nearest"))
     for optimizer in optimizers * 60:
         optimizer.step()
     # Six standard errors of the mean, since no step's rounding has a variance over its size.

@@ -253,9 +253,12 @@ def test_a_scheduler_gives_the_run_of_its_values_set_by_hand(device, scheduler, 
     lr = torch.tensor(0.05, device=device, dtype=torch.float64) if tensor_lr else 0.05
     optimizer = row(make_params(device, shapes=[(50,)]), lr=lr)
     by_hand = row(twins(params_of(optimizer)))
-    schedule = getattr(lr_scheduler, scheduler)(
-        optimizer=optimizer, **SCHEDULERS[scheduler](optimizer)
-    )
+    options = SCHEDULERS[scheduler](optimizer)
+    if scheduler in ("CyclicLR", "OneCycleLR") and not {"betas", "momentum"} & {
+        *optimizer.defaults
+    }:
+        options = {**options, "cycle_momentum": False}
+    schedule = getattr(lr_scheduler, scheduler)(optimizer=optimizer, **options)
     rates = set()
     for _ in range(8):
         group = optimizer.param_groups[0]

@@ -1,4 +1,4 @@
-"""PyTorch's own AdamW and Adam configurations and error inputs."""
+"""PyTorch's own configurations and error inputs."""
 
 import copy
 
@@ -9,7 +9,7 @@ from support import assert_close, make_params, optim, set_grads, snapshot, twins
 pytestmark = pytest.mark.callers
 
 
-@pytest.fixture(params=["AdamW", "Adam"])
+@pytest.fixture(params=["AdamW", "Adam", "RMSprop", "Adagrad", "RAdam"])
 def info(request):
     # Importing torch's test helpers would otherwise freeze its backend flags for other tests.
     with torch.backends.__allow_nonbracketed_mutation():

@@ -184,7 +184,8 @@ def cuts_of(param: Tensor) -> list[Cut]:
 
 
 # A DTensor in values that an op can carry: its shape, its shard's shape and device, the mesh's
-# device type, and for each cut its split factor, its dimension and the name of its process group.
+# device type, for each cut its split factor, its dimension and the name of its process group, the
+# index at which the shard starts, and its dtype.
 Sharding = Sequence[Any]
 
 
@@ -198,8 +199,13 @@ def sharding_of(param: Tensor) -> Sharding | None:
         [cut.split_factor, cut.dim, spec.mesh.get_group(d).group_name]
         for d, cut in zip(dims, cuts_of(param))
     ]
-    shard = local(param)
-    return [list(param.shape), list(shard.shape), str(shard.device), spec.mesh.device_type, cuts]
+    starts, lengths, coordinate = [0] * param.dim(), list(param.shape), spec.mesh.get_coordinate()
+    for d, cut in sorted(zip(dims, cuts_of(param)), key=lambda pair: pair[1].split_factor):
+        start, lengths[cut.dim] = shard_span(lengths[cut.dim], cut.shards, coordinate[d])
+        starts[cut.dim] += start
+    shard, dtype = local(param), str(param.dtype).removeprefix("torch.")
+    shapes = list(param.shape), list(shard.shape)
+    return [*shapes, str(shard.device), spec.mesh.device_type, cuts, starts, dtype]
 
 
 def shard_span(length: int, shards: int, index: int) -> tuple[int, int]:

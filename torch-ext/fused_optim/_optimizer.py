@@ -50,6 +50,8 @@ class FusedOptimizer(TorchOptimizer):
     _rule_name: ClassVar[str]
     # The options that `for_trainer` takes from the Trainer's arguments.
     _trainer_options: ClassVar[tuple[str, ...]] = ("lr", "weight_decay")
+    # What it passes unless it is told otherwise, because the Trainer's rate must take effect.
+    _trainer_defaults: ClassVar[Group] = {}
     # A group has these keys only where they differ from these values. A distributed checkpoint
     # does not load into an optimizer that has a key which it lacks, so every new option is here.
     _optional_keys: ClassVar[Group] = {
@@ -57,6 +59,7 @@ class FusedOptimizer(TorchOptimizer):
         "ema_warmup": True,
         "offload": False,
         "caution": False,
+        "cautious_decay": False,
     }
     # How other libraries' checkpoints differ: whether they count steps at all, and for each state
     # that they keep once in the group, its key there.
@@ -190,6 +193,7 @@ class FusedOptimizer(TorchOptimizer):
         dialect = loading.Dialect(self._required_keys(), self.defaults, self._accept_group)
         loaded, state = loading.load(state_dict, self._fitter, dialect, record)
         self.__setstate__({"state": defaultdict(dict, state), "param_groups": loaded})
+        live.share_scalars(self._fitter, record)
         record.refusal = record.template = None
         if record.backward:
             record.backward.abandon_round()

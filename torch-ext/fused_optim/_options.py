@@ -17,10 +17,12 @@ _TORCH_NAMES = {"lr": "learning rate", "eps": "epsilon value"}
 
 # The keys that some class here, or its counterpart in timm, honours.
 _KNOWN_KEYS = {"decoupled_decay", *(key for rule in RULES.values() for key in rule.group_keys)}
+_KNOWN_KEYS -= {"alpha", "r"}  # a program may well mean something else by these
 _FOREIGN_KEYS = {name: _KNOWN_KEYS - set(rule.group_keys) for name, rule in RULES.items()}
 # Under these values, and otherwise under None, False and 0, such a key asks for nothing.
 _HARMLESS = {
     "bias_correction": (None, True, "global"),
+    "decouple": (None, True, False),
     "grad_averaging": (None, True),
     "second_moment": (None, "per_element"),
 }

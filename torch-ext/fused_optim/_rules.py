@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._native import DECLARED
@@ -23,6 +24,12 @@ def is_on(value: Any) -> bool:
     return isinstance(value, Tensor) or bool(value)
 
 
+def in_parts(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """To a factored moment, a complex number is two columns."""
+    *others, last = shape or [1]
+    return (*others, 2 * last) if dtype.is_complex else tuple(shape)
+
+
 class Option(NamedTuple):
     key: str
     type: str
@@ -38,6 +45,7 @@ class State(NamedTuple):
     extent: str
     kind: str
     start: float | None  # None for the weight
+    every: str | None  # the key of an n, if only every nth element starts so
     option: str | None  # that it depends on
     choice: str | None
     is_default_choice: bool
@@ -55,10 +63,26 @@ class State(NamedTuple):
         value = group.get(self.option)
         if self.choice:
             return self.is_default_choice if value is None else value == self.choice
-        return value is not None if self.kind == "average" else is_on(value)
+        return value is not None if self.option in _OPTIONAL_NUMBERS else is_on(value)
 
-    def shape_for(self, shape: Sequence[int]) -> tuple[int, ...]:
-        extents = {"element": shape, "row": shape[:1], "tensor": ()}
+    @property
+    def is_sharded(self) -> bool:
+        """Like its parameter. Every rank has all of any other."""
+        return self.extent in ("element", "row")
+
+    def is_kept_for(self, param: Tensor) -> bool:
+        return self.kind != "factored" or (self.extent == "vector") == (param.dim() < 2)
+
+    def shape_for(self, param: Tensor) -> tuple[int, ...]:
+        shape = in_parts(param.shape, param.dtype) if self.kind == "factored" else param.shape
+        extents = {
+            "element": shape,
+            "row": shape[:1],
+            "tensor": (),
+            "matrix row": shape[:-1],
+            "matrix column": (*shape[:-2], *shape[-1:]),
+            "vector": shape,
+        }
         return (*extents[self.extent], *[2] * (self.kind == "low bits"))
 
 
@@ -67,7 +91,10 @@ class Rule:
         self.name, self.by_rows, self.first_stage, self._stage_option = declared[:4]
         options, states, self.switch, otherwise = declared[4:]
         self.options = [own for own in map(Option._make, options) if own.type != "fixed"]
-        self.states = list(map(State._make, states))
+        self.states = [state for state in map(State._make, states) if state.extent != "all"]
+        # The keys of the scalars for all parameters, which are kept in the groups.
+        self.shared_keys = [key for key, extent, *_ in states if extent == "all"]
+        self.factored_moments = sum(state.extent == "matrix row" for state in self.states)
         self.moments = [state for state in self.states if state.is_moment]
         # A group that turns the switch off has another rule. The lists of keys cover both.
         self.otherwise = Rule(otherwise) if otherwise else self
@@ -80,7 +107,7 @@ class Rule:
         moments = dict.fromkeys(state for state in both if state.is_moment)
         codes, scales = [s.codes for s in moments], [s.scales for s in moments]
         # The tensors that are sharded like their parameter, those that `offload` moves, and all.
-        self.sharded_keys = [*{s.key: True for s in both if s.extent != "tensor"}, *codes]
+        self.sharded_keys = [*{s.key: True for s in both if s.is_sharded}, *codes]
         self.offloaded_keys = [*{s.key for s in both if s.extent == "element"}, *codes, *scales]
         self.state_keys = [STEP, *{s.key: True for s in both}, *codes, *scales, BLOCK_LAYOUT]
 
@@ -95,11 +122,17 @@ class Rule:
         has_stages = rule.first_stage != "apply" and not rule.by_rows
         return has_stages and (not rule._stage_option or is_on(group.get(rule._stage_option)))
 
+    def bits_of(self, moments: Iterable[State]) -> int:
+        return sum(1 << self.moments.index(state) for state in moments)
+
     def has_two_extents(self, state: State) -> bool:
         """Whether an option gives it a value for each element or for each row."""
         return sum(other.key == state.key for other in self.states) > 1
 
 
 RULES = {declared[0]: Rule(declared) for declared in DECLARED["rules"]}
+_OPTIONAL_NUMBERS = {
+    own.key for rule in RULES.values() for own in rule.options if own.type == "optional number"
+}
 # Every table ends in these two.
 RESIDUAL, AVERAGE = (state.key for state in RULES["adam"].states[-2:])

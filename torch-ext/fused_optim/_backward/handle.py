@@ -34,8 +34,8 @@ from .refusals import (
     refusal,
     refuse_float16_autocast,
     refuse_late_options,
-    refuse_norms,
     refuse_replicas,
+    refuse_sums_over_all,
     scaler_refusal,
 )
 
@@ -70,7 +70,7 @@ class BackwardHandle:
     ) -> None:
         check_limit(limit)
         params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        refuse_norms(optimizer.param_groups)
+        refuse_sums_over_all(optimizer._rule, optimizer.param_groups)
         check_model(model, params)
         if any(id(param) in _HANDLES for param in params):
             raise refusal("a parameter that already has it", "remove() the first handle")
@@ -125,7 +125,7 @@ class BackwardHandle:
         """Validates all that can be, before the first weight is written."""
         groups = optimizer.param_groups
         params = list(chain.from_iterable(group["params"] for group in groups))
-        refuse_norms(groups)
+        refuse_sums_over_all(optimizer._rule, groups)
         refuse_replicas(params)  # the ranks may have joined since
         unproven = rehearse(optimizer._request(None, None), optimizer._fitter, self._is_first)
         self._is_first = False
@@ -224,7 +224,7 @@ class BackwardHandle:
         if hasattr(optimizer, "found_inf"):
             raise scaler_refusal()
         groups, now = optimizer.param_groups, self._round
-        refuse_norms(groups)
+        refuse_sums_over_all(optimizer._rule, groups)
         if now:
             self._drain(now)
         params = list(chain.from_iterable(group["params"] for group in groups))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._options import plain
-from .._rules import is_on
+from .._rules import Rule, is_on
 from .._torch_internals import is_managed_by_fsdp1, spec_of
 from .._types import Group
 
@@ -40,7 +40,9 @@ def check_limit(limit: float | None) -> None:
         raise ValueError(f"max_param_grad_norm: expected a number > 0 or None, got {limit!r}")
 
 
-def refuse_norms(groups: Sequence[Group]) -> None:
+def refuse_sums_over_all(rule: Rule, groups: Sequence[Group]) -> None:
+    if rule.shared_keys:
+        raise refusal(rule.name, "each update depends on a sum over all gradients")
     for key in ("max_grad_norm", "skip_nonfinite"):
         if any(is_on(group.get(key)) for group in groups):
             why = "the global norm is not known in time; max_param_grad_norm clips each tensor"

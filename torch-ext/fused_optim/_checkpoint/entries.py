@@ -17,7 +17,7 @@ from .groups import NO_WARMUP, SavedGroup
 
 # A wrapper's entries are carried along, but these show that the state is another optimizer's.
 _KNOWN_STATES = {
-    *("mu_product", "exp_inf", "square_avg", "acc_delta", "row_var", "col_var"),
+    *("mu_product", "exp_inf", "acc_delta", "row_var", "col_var"),
     *("state1", "__bnb_optimizer_quant_state__", "momentum_buffer::quantized"),
     *(key for rule in RULES.values() for state in rule.states for key in (state.key, state.codes)),
 }
@@ -88,7 +88,7 @@ def _refuse_losses(entry: Entry, param: Tensor, source: Source) -> None:
     saved, rule = source.saved, source.schema.rule
     was, now = Schema(rule, saved.options), Schema(rule, source.given)
     found, is_ours = moments_in(entry, rule), saved.version > 0
-    own = [state for state in was.used if state.key not in (RESIDUAL, AVERAGE)]
+    own = [s for s in was.used if s.key not in (RESIDUAL, AVERAGE) and s.is_kept_for(param)]
     lost = [state for state in own if not {state.key, state.codes} & entry.keys()]
     if was.is_packed and (found or lost) and not is_packed(entry) and not now.is_packed:
         raise LostInTemplate("8-bit states with their scales", "state_dtype=torch.int8")
@@ -115,6 +115,9 @@ def _refuse_losses(entry: Entry, param: Tensor, source: Source) -> None:
 
 def _refuse_nan(entry: Entry, rule: Rule) -> None:
     """The weights would be NaN one step later."""
+    for key in (s.key for s in rule.states if s.kind in ("factored", "scalar") and s.key in entry):
+        if entry[key].isnan().any():
+            raise ValueError(f"{key}: expected no NaN, got some; the run had diverged")
     for state in moments_in(entry, rule):
         has_nan = local(entry[state.scales if is_packed(entry) else state.key]).isnan().any()
         if is_packed(entry) and state.kind != "squared":

@@ -58,6 +58,7 @@ def _saved_value(value: Any, is_ours: bool) -> Any:
 def save(group: Group, rule: Rule, optional: Group, states: Sequence[str]) -> Group:
     """`optional` has the defaults of the keys that not every group has, and `states` are such."""
     saved = {key: _saved_value(value, key in rule.group_keys) for key, value in group.items()}
+    saved.update({key: float(group[key]) for key in rule.shared_keys})
     # Loading writes into the live tensor.
     if isinstance(saved["lr"], Tensor):
         saved["lr"] = saved["lr"].detach().clone()

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .._state.graphs import GraphMemory
+from .._state.shared import SharedScalars
 from .._types import Group
 from .loans import Loans
 from .template import Template
@@ -27,6 +28,7 @@ class Record:
     gave_rounding: bool = False  # whether the constructor was given one
     grad_norm: Tensor | None = None
     skips: Tensor | None = None  # see _step/skips.py
+    shared: SharedScalars | None = None
     refusal: str | None = None  # why no step may be taken now
     has_stepped: bool = False
     checked_keys: int = 0  # how many the groups had when none was another class's

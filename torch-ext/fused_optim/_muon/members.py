@@ -23,7 +23,7 @@ def _axis(name: str) -> Axis:
 
 
 def _sharded_member(position: int, recipe: Recipe, sharding: Sharding) -> Member:
-    shape, own_shape, device_name, mesh_device, cuts = sharding
+    shape, own_shape, device_name, mesh_device, cuts, *_ = sharding
     leading, device = recipe.batch_dims(shape), torch.device(device_name)
     # Experts that are sharded whole need no other rank.
     cuts = sorted((cut for cut in cuts if cut[1] >= leading), key=lambda cut: cut[0])

@@ -43,12 +43,12 @@ def empty_codes(param: Tensor, order: Sequence[int], device: torch.device | str)
     return torch.empty_permuted(local(param).shape, [*order], dtype=torch.int8, device=device)
 
 
-def create(param: Tensor, moments: Sequence[State], device: torch.device) -> Entry:
+def create(rule: Rule, param: Tensor, moments: Sequence[State], device: torch.device) -> Entry:
     """Zero moments, whose blocks follow the parameter's memory."""
     if not moments:
         return {}
     shard, order = local(param), list(range(param.dim()))
-    if shard is param and not shard.is_contiguous():
+    if shard is param and not (shard.is_contiguous() or rule.factored_moments):
         order.sort(key=shard.stride, reverse=True)
     entry, blocks = {BLOCK_LAYOUT: new_layout(order, shard.numel())}, block_count(shard.numel())
     for state in moments:
@@ -68,12 +68,12 @@ def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def pack(rule: Rule, param: Tensor, values: dict[State, Tensor], device: torch.device) -> Entry:
     """New 8-bit moments with the local `values`, rounded to nearest."""
-    entry = create(param, list(values), device)
+    entry = create(rule, param, list(values), device)
     order, elements = order_in(entry[BLOCK_LAYOUT], param), local(param).numel()
     flat = [_flat(value.permute(order), torch.float32) for value in values.values()]
     codes = _empties(len(flat), elements, torch.int8)
     scales = _empties(len(flat), block_count(elements), torch.float32)
-    _native.convert_blocks(rule.name, flat, codes, scales, BLOCK_SIZE, True)
+    _native.convert_blocks(rule.name, rule.bits_of(values), flat, codes, scales, BLOCK_SIZE, True)
     for state, own_codes, own_scales in zip(values, codes, scales):
         local(entry[state.codes]).permute(order).copy_(own_codes.view(flat[0].shape))
         entry[state.scales].copy_(own_scales)
@@ -81,11 +81,18 @@ def pack(rule: Rule, param: Tensor, values: dict[State, Tensor], device: torch.d
 
 
 def unpack(
-    rule: Rule, codes: list[Tensor], scales: list[Tensor], order: list[int], block_size: int
+    rule: Rule,
+    moments: list[State],
+    codes: list[Tensor],
+    scales: list[Tensor],
+    order: list[int],
+    block_size: int,
 ) -> list[Tensor]:
     """The float32 values of local codes, on the CPU."""
     flat = [_flat(own.permute(order), torch.int8) for own in codes]
     values = _empties(len(flat), flat[0].numel(), torch.float32)
     scales = [_flat(own, torch.float32) for own in scales]
-    _native.convert_blocks(rule.name, values, flat, scales, block_size, False)
+    _native.convert_blocks(
+        rule.name, rule.bits_of(moments), values, flat, scales, block_size, False
+    )
     return [value.view(flat[0].shape).permute(inverse(order)) for value in values]

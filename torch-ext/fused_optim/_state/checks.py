@@ -96,10 +96,11 @@ def _check_packed(entry: Entry, state: State, param: Tensor, order: list[int]) -
 
 
 def _check_values(entry: Entry, state: State, param: Tensor) -> None:
-    like = {"element": param, "row": param.real, "tensor": local(param).real}[state.extent]
+    like = param if state.extent == "element" else param.real
+    like = like if state.is_sharded else local(like)
     dtype = torch.uint8 if state.key == RESIDUAL else None
-    _expect_like(entry, state.key, like, state.shape_for(param.shape), dtype)
-    if state.kind in ("squared", "count"):
+    _expect_like(entry, state.key, like, state.shape_for(param), dtype)
+    if state.kind in ("squared", "count", "factored"):
         _expect_no_negatives(state.key, entry[state.key])
 
 
@@ -120,7 +121,8 @@ def _own_part(key: str, value: Any, param: Tensor, rule: Rule, order: list[int])
 def checked(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     """The entry, with this rank's part of each state. It refuses one that could be misread."""
     packed = is_packed(entry) or any(state.codes in entry for state in rule.moments)
-    always = (s for s in rule.states if s.option is None or rule.has_two_extents(s))
+    kept = [state for state in rule.states if state.is_kept_for(param)]
+    always = (s for s in kept if s.option is None or rule.has_two_extents(s))
     required = [STEP, *[BLOCK_LAYOUT] * packed]
     required += {s.codes if packed and s.is_moment else s.key: True for s in always}
     if any(entry.get(key) is None for key in required):
@@ -130,7 +132,7 @@ def checked(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     order = blocks.order_in(entry[BLOCK_LAYOUT], param) if packed else []
     if spec_of(param) is not None:
         entry = {key: _own_part(key, value, param, rule, order) for key, value in entry.items()}
-    for state in (own for own in rule.states if entry.get(key_in(entry, own)) is not None):
+    for state in (own for own in kept if entry.get(key_in(entry, own)) is not None):
         if packed and state.is_moment:
             _check_packed(entry, state, param, order)
         elif not rule.has_two_extents(state) or (

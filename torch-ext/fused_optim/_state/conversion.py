@@ -53,7 +53,7 @@ class Conversion:
             if schema.is_packed and found == moments and block_size == BLOCK_SIZE:
                 result.update(self._same_blocks(found, codes, scales, order))
             else:
-                decoded = blocks.unpack(rule, codes, scales, order, block_size)
+                decoded = blocks.unpack(rule, found, codes, scales, order, block_size)
                 values.update({state.key: value for state, value in zip(found, decoded)})
             keeps_float32 = False
         if schema.is_packed and moments and BLOCK_LAYOUT not in result:

@@ -21,8 +21,9 @@ from .schema import Schema, explaining_shortage
 
 def _as_it_was(old: Tensor, entry: Entry, schema: Schema) -> Tensor:
     """`old`, or if its `data` has been resized, a stand-in with the shape that its state has."""
-    states = (entry.get(key_in(entry, s)) for s in schema.rule.states if s.extent == "element")
-    shapes = [state.shape[: old.dim()] for state in states if state is not None]
+    with_rows = (s for s in schema.rule.states if s.extent in ("element", "matrix row", "vector"))
+    states = (entry.get(key_in(entry, state)) for state in with_rows)
+    shapes = [(*s.shape[: old.dim()], *old.shape[s.dim() :]) for s in states if s is not None]
     if not shapes or shapes[0] == old.shape or spec_of(old) is not None:
         return old
     return old.new_empty(()).expand(shapes[0])
@@ -64,7 +65,7 @@ def _take_packed(entry: Entry, old: Tensor, schema: Schema, rows: Tensor) -> Ent
     codes, scales = [entry[s.codes] for s in moments], [entry[s.scales] for s in moments]
     width = old.shape[1:].numel()
     if width % BLOCK_SIZE != 0 or order[0] != 0:
-        values = blocks.unpack(schema.rule, codes, scales, order, BLOCK_SIZE)
+        values = blocks.unpack(schema.rule, moments, codes, scales, order, BLOCK_SIZE)
         return {state.key: _take(own, rows.cpu()) for state, own in zip(moments, values)}
     taken = {BLOCK_LAYOUT: blocks.new_layout(order, len(rows) * width)}
     for state, own_codes, own_scales in zip(moments, codes, scales):
@@ -96,7 +97,8 @@ def _state_for(
     packed = [BLOCK_LAYOUT, *(key for s in rule.moments for key in (s.codes, s.scales))]
     taken = {key: value for key, value in entry.items() if key not in packed}
     for state in schema.states_for(old, entry):
-        if state.extent == "tensor" or state.key not in entry:
+        has_no_rows = state.extent == "tensor" or (state.extent, old.dim()) == ("matrix column", 2)
+        if has_no_rows or state.key not in entry:
             continue
         taken[state.key] = own = _take(entry[state.key], rows, state.start or 0)
         if state.start is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -41,8 +42,17 @@ def _dtypes(rule: Rule, dtype: torch.dtype, *precision: Any) -> dict[State, torc
     return {state: getattr(torch, name, dtype) for state, name in zip(rule.states, names)}
 
 
+def _sampled(weight: Tensor, param: Tensor, every: int) -> Tensor:
+    """With infinity in place of all but every so many elements of the whole parameter."""
+    is_left_out = torch.ones(param.shape, dtype=torch.bool, device=weight.device)
+    is_left_out.view(-1)[::every] = False
+    infinity = complex(math.inf, math.inf) if weight.is_complex() else math.inf
+    return weight.masked_fill_(local(_dtensor.own_part(is_left_out, param)), infinity)
+
+
 class Schema:
     def __init__(self, rule: Rule, group: Mapping[str, Any]) -> None:
+        self._group = group
         self.rule = rule = rule.of(group)
         self.used = [state for state in rule.states if state.is_used_by(group)]
         self.moments = [state for state in self.used if state.is_moment]
@@ -67,7 +77,7 @@ class Schema:
                 return self.has_residual(param) or (self.master_weights and is_there)
             return state in self.used or (is_there and state.key not in used_keys)
 
-        return list(filter(is_wanted, self.rule.states))
+        return [own for own in self.rule.states if own.is_kept_for(param) and is_wanted(own)]
 
     def dtype(self, state: State, param: Tensor, found: torch.dtype | None = None) -> torch.dtype:
         """Unless a dtype is asked for, a float32 moment `found` beside 16-bit weights stays."""
@@ -84,11 +94,14 @@ class Schema:
     def form(self, state: State, param: Tensor, found: torch.dtype | None = None) -> Tensor:
         """A meta tensor like this rank's part of the state."""
         shard, dtype = local(param), self.dtype(state, param, found)
-        if state.key == RESIDUAL:
-            return master.as_bytes(torch.empty_like(shard, dtype=torch.int16, device="meta"))
+        # A rule with factored moments goes through the elements row by row.
+        order = torch.contiguous_format if self.rule.factored_moments else torch.preserve_format
         if state.extent == "element":
-            return torch.empty_like(shard, dtype=dtype, device="meta")
-        return torch.empty(state.shape_for(shard.shape), dtype=dtype, device="meta")
+            dtype = torch.int16 if state.key == RESIDUAL else dtype
+            form = torch.empty_like(shard, dtype=dtype, device="meta", memory_format=order)
+            return master.as_bytes(form) if state.key == RESIDUAL else form
+        shape = state.shape_for(shard if state.is_sharded else param)
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     def is_offloaded(self, param: Tensor) -> bool:
         return self.offloads and pinned.gpu_of(param) is not None
@@ -101,7 +114,10 @@ class Schema:
         """Of this rank's part. It is not pinned yet."""
         form, device = self.form(state, param), self.device_for(param, state.extent)
         if state.start is None:
-            return local(master.exact_weight(param, entry.get(RESIDUAL), device, form.dtype))
+            weight = local(master.exact_weight(param, entry.get(RESIDUAL), device, form.dtype))
+            weight = weight.contiguous() if self.rule.factored_moments else weight
+            every = int(self._group.get(state.every, 1)) if state.every else 1
+            return weight if every == 1 else _sampled(weight, param, every)
         # Rows that begin to count have been there for all earlier steps.
         start = float(entry.get(STEP, 0)) if state.kind == "count" else state.start
         return torch.full_like(form, start, device=device)
@@ -110,7 +126,7 @@ class Schema:
         entry, states = {STEP: new_counter(param, 0)}, self.states_for(param, {})
         self.refuse_what_is_not_built(param)
         if self.is_packed:
-            entry.update(blocks.create(param, self.moments, self.device_for(param)))
+            entry.update(blocks.create(self.rule, param, self.moments, self.device_for(param)))
         for state in (own for own in states if not (self.is_packed and own.is_moment)):
             entry[state.key] = placed(state, param, self.first_value(state, param, {}))
         return self.settled(entry, param)
@@ -139,10 +155,10 @@ class Schema:
 
 def placed(state: State, param: Tensor, shard: Tensor) -> Tensor:
     """This rank's part of a state, as a DTensor if its parameter is one and sharding cuts it."""
-    if state.extent == "tensor":
+    if not state.is_sharded:
         return shard
     is_alike = state.extent == "element" and state.key != RESIDUAL
-    return _dtensor.like(param, shard, None if is_alike else state.shape_for(param.shape))
+    return _dtensor.like(param, shard, None if is_alike else state.shape_for(param))
 
 
 def pinned_bytes(rule: Rule, groups: Sequence[Group]) -> int:

@@ -115,6 +115,7 @@ def step(request: Request, columns: Columns) -> None:
     }
     texts = {key: lists.text(value) for key, value in fields.items()}
     texts["skip_counts"] = lists.text(request.skip_counts, "w")
+    texts["shared"] = lists.text(request.shared, "w")
     arguments = [*lists.items.values(), _object({"columns": _object(column_texts), **texts})]
 
     if torch.compiler.is_compiling():

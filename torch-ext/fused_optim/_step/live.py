@@ -18,6 +18,7 @@ from .._rules import AVERAGE, RULES, Rule
 from .._state import pinned
 from .._state.checks import has_own_state, has_runs
 from .._state.fitting import Fitter, parameter_name
+from .._state.shared import shared_scalars
 from .._torch_internals import (
     grads_of,
     is_fake,
@@ -50,6 +51,8 @@ class LiveRequest(Request):
         self.record, self.may_fit = record, True
         if record.skips is not None and _skips_nonfinite(self.groups):
             self.skip_counts = record.skips
+        if record.shared is not None:
+            self.shared = record.shared.values
         if norm is not None:
             self.grad_norm = norm = _dtensor.whole(plain(norm))
             refuse_negative("grad_norm", norm)
@@ -174,6 +177,11 @@ def has_sparse_gradients(rule: Rule, groups: Sequence[Group]) -> bool:
     return any([grad is not None and grad.is_sparse for grad in grads])
 
 
+def share_scalars(fitter: Fitter, record: Record) -> None:
+    if keys := fitter.rule.shared_keys:
+        record.shared = shared_scalars(record.shared, keys, fitter.groups)
+
+
 def prepare(fitter: Fitter, record: Record) -> None:
     """What comes before each step, or before each compilation of one."""
     if fitter.state is record.own_state:
@@ -187,6 +195,7 @@ def prepare(fitter: Fitter, record: Record) -> None:
     if record.checked_keys != (keys := sum(map(len, fitter.groups))):
         foreign = [has_foreign_keys(fitter.rule, group) for group in fitter.groups]
         record.checked_keys = 0 if any(foreign) else keys
+    share_scalars(fitter, record)
     if record.skips is None and _skips_nonfinite(fitter.groups):
         params = (param for group in fitter.groups for param in group["params"])
         record.skips = new_counts(local(next(params, torch.empty(0))).device)

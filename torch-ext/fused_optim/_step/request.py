@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
@@ -18,9 +18,10 @@ from .._muon.waves import Stage, stages_of
 from .._rules import REPEATS, RULES, STEP
 from .._torch_internals import grads_of
 from .._types import Group, Masks, Number
-from . import selection, skips, sums
+from . import selection, skips
 from .repeats import repeats_of
 from .signals import signals_held_back
+from .sums import LineSums, TensorSums
 
 # For each key a list with an item for each parameter of the groups, or None where it has none.
 # The keys are "param", "grad", those of the states or else "entry" for the dicts that hold them,
@@ -57,6 +58,8 @@ class Request:
     only: Sequence[int] | None = None
     # For an optimizer with `skip_nonfinite`: see skips.py.
     skip_counts: Tensor | None = None
+    # The rule's scalars for all parameters, if it has any.
+    shared: Tensor | None = None
     # Whether a state that is missing or unfit is reported as NEEDS_STATE, and not refused.
     may_fit: bool = False
     # For Muon: the name of the replicas' process group.
@@ -64,7 +67,6 @@ class Request:
     # For each parameter whose rule needs all of it, how it is sharded.
     shardings: Sequence[Sharding | None] | None = None
     outcome: int = STEPPED
-    _sums: dict[torch.device, Tensor] = field(default_factory=dict)
 
     sparse_rows = staticmethod(selection.sparse_rows)
     sorted_rows = staticmethod(selection.sorted_rows)
@@ -77,9 +79,11 @@ class Request:
             tensors = zip(columns["param"], *(columns[state.key] for state in rule.moments))
             is_noisy = self.groups[0]["rounding"] != "nearest"
             columns[REPEATS] = [repeats_of(*own) if is_noisy else None for own in tensors]
-        runs_python = rule.first_stage == "external" or self.shardings
+        runs_python = rule.first_stage == "external" or self.joins_sums
         with signals_held_back() if runs_python else nullcontext():
             self.outcome = _native.step(self)
+            if self.shared is not None and self.outcome == STEPPED:
+                self._sums.keep_shared()
         counts = self.skip_counts if self.outcome == STEPPED and not self.rehearses else None
         if counts is not None and skips.count(counts, self.grad_norm):
             grads = columns["grad"] if columns else grads_of(self.live_params())
@@ -89,20 +93,29 @@ class Request:
     def live_params(self) -> list[Tensor]:
         return [param for group in self.groups for param in group["params"]]
 
-    def _sums_on(self, device: torch.device) -> Tensor:
-        if device not in self._sums:
-            shape = (
-                sum(len(group["params"]) for group in self.groups),
-                _native.DECLARED["sum_words"],
-            )
-            self._sums[device] = torch.zeros(shape, dtype=torch.float64, device=device)
-        return self._sums[device]
+    @property
+    def joins_sums(self) -> bool:
+        return bool(self.shardings) or self.shared is not None
 
-    def new_sums(self, param: Tensor) -> Tensor:
-        return self._sums_on(param.device)
+    @cached_property
+    def _sums(self) -> TensorSums:
+        return TensorSums(sum(len(group["params"]) for group in self.groups), self.shared)
 
-    def add_up_over_ranks(self) -> None:
-        sums.add_up(self.shardings or (), self._sums_on)
+    @cached_property
+    def _line_sums(self) -> LineSums:
+        return LineSums(self.shardings or (), RULES[self.rule].factored_moments)
+
+    def new_sums(self, param: Tensor, position: int) -> Tensor:
+        return self._sums.on(param.device, position)
+
+    def add_up_sums(self) -> None:
+        self._sums.add_up(self.shardings or ())
+
+    def line_sums(self, position: int, moment: int) -> tuple[Tensor, int]:
+        return self._line_sums.room(position, moment)
+
+    def add_up_line_sums(self, moment: int) -> None:
+        self._line_sums.add_up(moment)
 
     def waves(self, positions: Sequence[int], copied: tuple[int, ...]) -> Iterator[Stage]:
         params = self.columns["param"] if self.columns else self.live_params()

@@ -16,7 +16,6 @@ from .._options import plain
 from .._rules import RULES, is_on
 from .._types import Group
 from ..optimizers.adam import AdamW
-from ..optimizers.adan import Adan
 from ..optimizers.muon import Muon
 from .backward import InBackward
 from .loss import check_loss, groups_with_loss
@@ -77,9 +76,10 @@ def for_trainer(
     sample = cls([{"params": []}], **given)
     if in_backward:
         in_backward.check(sample)
-    if issubclass(cls, Adan) and "betas" not in options and _read(args, _BETAS) != _DEFAULT_BETAS:
+    if "betas" in sample.defaults.keys() - given and _read(args, _BETAS) != _DEFAULT_BETAS:
         warnings.warn(
-            "Adan does not use adam_beta1 and adam_beta2; pass its three `betas` to for_trainer",
+            f"{cls.__name__} does not use adam_beta1 and adam_beta2; "
+            "pass its three `betas` to for_trainer",
             stacklevel=2,
         )
     build = _Builder(cls, args, loss, in_backward)
@@ -140,7 +140,7 @@ class _Keywords(Mapping[str, Any]):
                 "set the limit in TrainingArguments(max_grad_norm=...) alone, or set that to 0"
             )
         taken = {key: _read(self._args, fields) for key, fields in self._fields.items()}
-        return {**taken, **self._options}
+        return {**self._cls._trainer_defaults, **taken, **self._options}
 
     def __getitem__(self, key: str) -> Any:
         return self._now()[key]

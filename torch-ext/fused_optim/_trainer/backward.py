@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from .._backward.handle import BackwardHandle
-from .._backward.refusals import check_limit, refusal, refuse_norms
+from .._backward.refusals import check_limit, refusal, refuse_sums_over_all
 from .._dense_optimizer import DenseOptimizer
 from .._optimizer import FusedOptimizer
 from .._torch_internals import is_managed_by_fsdp1, spec_of
@@ -27,7 +27,7 @@ class InBackward:
         args = self._args
         if not isinstance(optimizer, DenseOptimizer):
             raise refusal(type(optimizer).__name__, "it steps rows by a mask")
-        refuse_norms(optimizer.param_groups)
+        refuse_sums_over_all(optimizer._rule, optimizer.param_groups)
         if (args.max_grad_norm or 0) > 0:
             raise refusal(
                 f"the Trainer's max_grad_norm={args.max_grad_norm}",

@@ -94,6 +94,7 @@ class Adam(DenseOptimizer):
         skip_zero_grads: leave an element and its moments alone where its gradient is exactly 0.
         differentiable: must be False.
         caution: keep an update only where it has the gradient's sign.
+        cautious_decay: do not decay a weight that the update moves away from zero.
     """
 
     _rule_name = "adam"
@@ -112,12 +113,17 @@ class Adam(DenseOptimizer):
         skip_zero_grads: bool = False,
         differentiable: bool = False,
         caution: bool = False,
+        cautious_decay: bool = False,
         **options: Any,
     ) -> None:
         if options.get("fused") and differentiable:
             raise RuntimeError("`fused` does not support `differentiable`")
         super().__init__(params, locals())
         _check_like_torch(self.defaults)
+
+    def _check_members(self, group: Group, number: int) -> None:
+        if group.get("cautious_decay") and not group["decoupled_weight_decay"]:
+            raise ValueError("cautious_decay: expected decoupled_weight_decay=True beside it")
 
     def _required_keys(self) -> list[str]:
         # RAdam has the same states, and all the other keys.
@@ -136,6 +142,7 @@ class AdamW(Adam):
         amsgrad: divide by the largest second moment so far.
         differentiable: must be False.
         caution: keep an update only where it has the gradient's sign.
+        cautious_decay: do not decay a weight that the update moves away from zero.
     """
 
     def __init__(
@@ -149,12 +156,13 @@ class AdamW(Adam):
         *,
         differentiable: bool = False,
         caution: bool = False,
+        cautious_decay: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad,
             decoupled_weight_decay=True, skip_zero_grads=False, differentiable=differentiable,
-            caution=caution, **options,
+            caution=caution, cautious_decay=cautious_decay, **options,
         )  # fmt: skip
 
     def _adopt_group(self, group: Group) -> None:

@@ -17,6 +17,7 @@ class Lion(DenseOptimizer):
         betas: the momentum's weight in the update, and its decay.
         weight_decay: decoupled, as in AdamW.
         caution: keep an update only where it has the gradient's sign.
+        cautious_decay: do not decay a weight that the update moves away from zero.
     """
 
     _rule_name = "lion"
@@ -31,6 +32,7 @@ class Lion(DenseOptimizer):
         weight_decay: float = 0.0,
         *,
         caution: bool = False,
+        cautious_decay: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(params, locals())

@@ -47,6 +47,7 @@ class Muon(DenseOptimizer):
             "original", by 0.2 * sqrt(max(h, w)) with "match_rms_adamw", and by sqrt(h / w) with
             "spectral_unclamped".
         adamw_betas, adamw_eps: for the groups with `use_muon=False`.
+        cautious_decay: do not decay a weight that the update moves away from zero.
         process_group: DDP's replicas, which then share the work. DTensors follow their mesh.
     """
 
@@ -69,6 +70,7 @@ class Muon(DenseOptimizer):
         *,
         adamw_betas: tuple[Number, Number] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
+        cautious_decay: bool = False,
         process_group: torch.distributed.ProcessGroup | None = None,
         **options: Any,
     ) -> None:

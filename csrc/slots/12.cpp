@@ -1,0 +1,2 @@
+#define FO_SLOT 12
+#include "cpu/slot.h"

@@ -1,0 +1,2 @@
+#define FO_SLOT 13
+#include "cpu/slot.h"

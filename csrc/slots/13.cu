@@ -1,0 +1,2 @@
+#define FO_SLOT 13
+#include "cuda/slot.cuh"

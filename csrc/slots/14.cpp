@@ -1,0 +1,2 @@
+#define FO_SLOT 14
+#include "cpu/slot.h"

@@ -1,0 +1,2 @@
+#define FO_SLOT 14
+#include "cuda/slot.cuh"

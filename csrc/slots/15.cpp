@@ -1,0 +1,2 @@
+#define FO_SLOT 15
+#include "cpu/slot.h"

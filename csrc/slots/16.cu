@@ -1,0 +1,2 @@
+#define FO_SLOT 16
+#include "cuda/slot.cuh"

@@ -1,0 +1,2 @@
+#define FO_SLOT 17
+#include "cpu/slot.h"
