@@ -1,6 +1,7 @@
 import importlib.metadata
 import os
 import platform
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,31 @@ def pytest_ignore_collect(collection_path, config):
         return True
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="each option on each optimizer")
+
+
+def _shared_out(items):
+    """AdamW and SelectiveAdam have all cases of a test. The other rows of table.py take turns."""
+    cases, turns, kept = defaultdict(list), Counter(), []
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        label = getattr(given.get("row"), "label", "AdamW")
+        cases[item.nodeid.partition("[")[0], given.get("device"), label].append(item)
+    for (test, device, label), own in cases.items():
+        share = len(own) if label in ("AdamW", "SelectiveAdam") else max(2, len(own) // 4)
+        first = turns[test, device] % len(own)
+        kept += (own[first:] + own[:first])[:share]
+        turns[test, device] += share
+    return set(kept)
+
+
+def pytest_collection_modifyitems(config, items):
+    is_chosen = config.option.keyword or any("[" in argument for argument in config.args)
+    if not (config.getoption("--every-case") or is_chosen):
+        kept = _shared_out(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("cuda"):
