@@ -66,12 +66,16 @@ class Row(NamedTuple):
         return private_module("_rules").RULES[self.cls._rule_name]
 
     @property
+    def adds_floats(self):
+        """Devices and shardings add up a tensor in different orders. Caution only counts."""
+        is_always = not (self.by_rows or self.rule._stage_option)
+        return self.rule.first_stage in ("measure", "factor") and is_always
+
+    @property
     def is_same_on_every_device(self):
-        """Devices and shardings add up a tensor in different orders. CUDA also has its own expm1,
-        which a row's bias correction takes in float32, and its own pow."""
-        sums = self.rule.first_stage != "apply" and not (self.by_rows or self.rule._stage_option)
-        is_adamw = self.cls is MuonAsAdamW
-        return (is_adamw or not sums) and self.options.get("bias_correction") != "per_row"
+        """A row's own bias correction takes expm1 in float32, which CUDA rounds in its own way."""
+        is_per_row = self.options.get("bias_correction") == "per_row"
+        return self.is_elementwise and not (self.adds_floats or is_per_row)
 
     @property
     def formats(self):

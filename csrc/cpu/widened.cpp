@@ -56,7 +56,7 @@ class GatheredRows {
 
   FO_INLINE void step() {
     char* arrays[kCopy + 1] = {};
-    for (int array = 0; array <= kCopy; ++array) arrays[array] = move(array, false);
+    for (int array = 0; array <= kResidual; ++array) arrays[array] = move(array, false);
     widened_.load(arrays, used_);
     for (const Piece& piece : std::span(pieces_, count_)) {
       kernel_(widened_.wide, plan_, piece.first, piece.count, piece.row, piece.column);
@@ -65,7 +65,7 @@ class GatheredRows {
       }
     }
     widened_.store(arrays, used_);
-    for (int array = 0; array <= kCopy; ++array) {
+    for (int array = 0; array <= kResidual; ++array) {
       if (array != kGrad || plan_.as<PlanHead>().writes_grad) move(array, true);
     }
     used_ = count_ = 0;

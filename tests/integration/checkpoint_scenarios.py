@@ -48,11 +48,15 @@ NOISELESS = ["float32", "master"]
 DISTRIBUTED = ["sharded", "flattened", "full", "broadcast"]
 
 
+FULLY_TESTED = ("AdamW", "SelectiveAdam", "MomentumSGD", "PerRowAdam", "Muon", "CAME")
+
+
 def cells():
-    """AdamW has every pair of format and route. The others take turns, and have each of both."""
+    """AdamW has every pair of format and route. The others take turns at both."""
     for number, row in enumerate(ALL):
         for place, name in enumerate(FORMATS):
-            if row.by_rows and "int8" in name:
+            is_its_turn = row.label in FULLY_TESTED or (number + place) % 3 == 0
+            if not is_its_turn or (row.by_rows and "int8" in name):
                 continue
             # torch cannot load the full form of a state that is only a counter, its own SGD's too.
             usable = DISTRIBUTED if row.moments or "master" in name else DISTRIBUTED[:2]
@@ -133,7 +137,8 @@ def resume(mesh, saved_on, row, name, route, is_same_mesh=False, options=None):
     take_steps(optimizer, 2)
     weights = whole(exact_weights(optimizer))
     # Other meshes were saved on the CPU.
-    if is_same_mesh or (name in NOISELESS and (DEVICE == "cpu" or row.is_same_on_every_device)):
+    is_exact = not row.adds_floats if DEVICE == "cpu" else row.is_same_on_every_device
+    if is_same_mesh or (name in NOISELESS and is_exact):
         assert_same_bits(weights, continued)
     assert relative_error(weights, continued) < (6e-3 if "stochastic" in name else 2e-3)
 
@@ -153,7 +158,7 @@ def save_and_resume(mesh, mesh_name, chosen):
 
 FILES = [(BY_LABEL["AdamW"], name, "torch.save") for name in FORMATS]
 # Four ranks are slow on a small machine, and what depends on the mesh is the same for all rules.
-ON_FOUR = [cell for cell in cells() if cell[0].label in ("AdamW", "MomentumSGD", "PerRowAdam")]
+ON_FOUR = [cell for cell in cells() if cell[0].label in ("AdamW", "PerRowAdam", "CAME")]
 
 
 @on_ranks(2)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +13,11 @@ from .._torch_internals import local
 from .._types import Group
 
 
-def checked_scalars(keys: Sequence[str], sources: Sequence[Group]) -> list[float]:
-    """Each key's value in the first of the sources that has it."""
-    values = [float(next(own[key] for own in sources if key in own)) for key in keys]
-    for key, value in zip(keys, values):
-        if not math.isfinite(value):
-            raise ValueError(f"{key}: expected a finite number, got {value}")
-    return values
+def checked_scalars(values: Mapping[str, Any]) -> dict[str, float]:
+    for key, value in values.items():
+        if isinstance(value, str) or not math.isfinite(value):
+            raise ValueError(f"{key}: expected a finite number, got {value!r}")
+    return {key: float(value) for key, value in values.items()}
 
 
 class SharedScalars:
@@ -29,13 +28,11 @@ class SharedScalars:
     def follow(self, groups: Sequence[Group]) -> None:
         """Takes over the values that a load or the program has put in place of the views."""
         views = self._views
-        replaced = [{k: g[k] for k in views if g[k] is not views[k]} for g in groups]
-        if not any(replaced):
-            return
-        given = checked_scalars(list(views), [*replaced, views])
-        self.values.copy_(torch.tensor(given, dtype=torch.float64, device="cpu"))
-        for group in groups:
-            group.update(self._views)
+        replaced = {k: g[k] for g in reversed(groups) for k in views if g[k] is not views[k]}
+        for key, value in checked_scalars(replaced).items():
+            views[key].fill_(value)  # a copy from the host would wait for the GPU
+        for group in groups if replaced else ():
+            group.update(views)
 
 
 @torch.no_grad()

@@ -81,7 +81,7 @@ class Prodigy(DenseOptimizer):
     def _adopt_group(self, group: Group) -> None:
         for key in ("d_hat", "d_denom"):  # prodigyopt's, which would never change again
             group.pop(key, None)
-        checked_scalars(self._rule.shared_keys, [group])
+        checked_scalars({key: group[key] for key in self._rule.shared_keys})
 
     def _adopt_entry(self, entry: Entry, saved_group: Group) -> Entry:
         """prodigyopt keeps `s` and `p0` flat and sliced, and a `p0` of zeros as one zero."""
