@@ -302,3 +302,14 @@ def test_a_checkpoint_brings_its_warm_up(device, warms_up):
     resumed.load_state_dict(through_a_file(source.state_dict()))
     train(source, resumed)
     assert_same_bits(snapshot(resumed), snapshot(source))
+
+
+def test_an_export_keeps_the_statistics_that_were_taken_on_the_averages(device):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).to(device)
+    optimizer = optim.AdamW(model.parameters(), ema_decay=0.5)
+    train(optimizer)
+    with optimizer.ema_weights(model):
+        torch.optim.swa_utils.update_bn([30 * torch.randn(16, 4, device=device)], model)
+        exported, expected = optimizer.ema_state_dict(model), model[1].running_var.clone()
+    assert_same_bits(exported["1.running_var"], expected)
+    assert not torch.equal(model[1].running_var, expected)

@@ -137,3 +137,14 @@ def test_what_cannot_share_one_estimate_is_refused():
         optim.Prodigy([{"params": [model.weight]}, {"params": [model.bias], "d_coef": 2}])
     with pytest.raises(RuntimeError, match="step_in_backward is not built for prodigy"):
         optim.Prodigy(model.parameters()).step_in_backward(model, max_param_grad_norm=None)
+
+
+@pytest.mark.slow
+def test_the_first_step_may_be_compiled(device):
+    params = make_params(device, shapes=SHAPES[:2])
+    pair = optim.Prodigy(params), copy.deepcopy(optim.Prodigy(params)), optim.Prodigy(twins(params))
+    for optimizer in pair[:2]:
+        optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    descend(*pair, steps=5)
+    assert_same_bits(list(map(snapshot, pair)), [snapshot(pair[2])] * 3)
+    assert d_of(pair[0]) == d_of(pair[1]) == d_of(pair[2]) > 1e-6

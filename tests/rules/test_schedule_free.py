@@ -133,3 +133,17 @@ def test_weights_that_are_loaded_after_the_state_was_made_are_not_pulled_back(de
     before = twins(params)
     train(early, steps=3)
     assert all((p - old).abs().max() < 0.1 for p, old in zip(params, before))
+
+
+@pytest.mark.parametrize("option", ["stochastic", "master"])
+def test_weights_that_are_loaded_while_evaluating_become_the_average(device, option):
+    params = make_params(device, BF16, ROWS)
+    optimizer = optim.AdamWScheduleFree(params, **PRECISIONS[option])
+    train(optimizer)
+    optimizer.eval()
+    best = [param.detach() + 1 for param in params]
+    with torch.no_grad():
+        torch._foreach_copy_(params, best)
+    optimizer.train()
+    optimizer.eval()
+    assert_close(params, best, 0.02)

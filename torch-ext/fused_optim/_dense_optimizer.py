@@ -69,7 +69,7 @@ class DenseOptimizer(FusedOptimizer):
         Those that are offloaded are on the CPU.
 
         Args:
-            model: the module with the parameters. Its buffers and frozen ones stay as they are.
+            model: the module with the parameters. Its buffers are copied, and frozen ones are not.
         """
         return Weights(self._fitter).export_averages(model)
 

@@ -147,6 +147,7 @@ class FusedOptimizer(TorchOptimizer):
         self._check_members(group, len(self.param_groups))
         self.param_groups.append(group)
         group["state_dtype"] = state_dtype_of(group)
+        live.share_scalars(self._fitter, self._record)
         self._record.given.append(
             groups.given_options(group, gave_rounding, _signature(type(self)))
         )

@@ -41,7 +41,7 @@ def shared_scalars(
 ) -> SharedScalars:
     """They stay in the same memory where they can, because a captured graph knows only that."""
     params: list[Tensor] = next((group["params"] for group in groups if group["params"]), [])
-    device = local(params[0]).device if params else torch.device("cpu")
+    device = local(params[0]).device if params and not params[0].is_meta else torch.device("cpu")
     if held is None or held.values.device != device:
         with torch.inference_mode(False):
             held = SharedScalars(keys, device)

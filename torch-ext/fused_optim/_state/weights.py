@@ -14,6 +14,7 @@ from .._torch_internals import local
 from . import master, models, pinned
 from .fitting import Fitter
 from .schema import Schema
+from .storage import address_of
 
 
 class Weights:
@@ -56,7 +57,13 @@ class Weights:
                 return self.exact(param, averaged[param])
             return _dtensor.like(param, local(averages[param]).clone())
 
-        return models.state_dict_with(model, averaged, average_of)
+        exported = models.state_dict_with(model, averaged, average_of)
+        # They may be the averages' own, which `ema_weights` is about to overwrite.
+        buffers = {address_of(buffer) for buffer in model.buffers()} - {0}
+        for key, value in exported.items():
+            if isinstance(value, Tensor) and address_of(value) in buffers:
+                exported[key] = value.clone()
+        return exported
 
     def averaged(self) -> dict[Tensor, Schema]:
         found = self._trained(lambda own, p: own.averages or AVERAGE in self._state.get(p, {}))

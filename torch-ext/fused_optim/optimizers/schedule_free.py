@@ -19,20 +19,31 @@ from .._types import Closure, Entry, Masks, Number, Params
 (_Y,) = (state for state in RULES["schedule_free"].states if state.key == "y")
 
 
-def _towards_z(param: Tensor, entry: Entry, share: float) -> Tensor:
+def _exact(param: Tensor, entry: Entry) -> Tensor:
     wide = torch.promote_types(param.dtype, torch.float32)
-    weight = local(master.exact_weight(param, entry.get(RESIDUAL), None, wide))
-    return weight.lerp_(local(entry["z"]).to(weight), share)
+    return local(master.exact_weight(param, entry.get(RESIDUAL), None, wide))
+
+
+def _towards_z(weight: Tensor, entry: Entry, share: float) -> Tensor:
+    return weight.lerp(local(entry["z"]).to(weight), share)
 
 
 def _to_average(param: Tensor, entry: Entry, schema: Schema, beta1: float) -> Tensor:
     # Working y out again would round it.
     entry[_Y.key] = placed(_Y, param, schema.first_value(_Y, param, entry))
-    return _towards_z(param, entry, 1 - 1 / beta1)
+    return _towards_z(_exact(param, entry), entry, 1 - 1 / beta1)
 
 
 def _to_training(param: Tensor, entry: Entry, schema: Schema, beta1: float) -> Tensor:
-    return local(entry.pop(_Y.key)) if _Y.key in entry else _towards_z(param, entry, 1 - beta1)
+    average = _exact(param, entry)
+    worked_out = _towards_z(average, entry, 1 - beta1)
+    if _Y.key not in entry:
+        return worked_out
+    # The kept y holds only where nobody has written another average into the parameter.
+    kept = local(entry.pop(_Y.key))
+    y = kept.to(average)
+    is_unchanged = _towards_z(y, entry, 1 - 1 / beta1).to(kept.dtype) == average
+    return torch.where(is_unchanged, y, worked_out)
 
 
 class AdamWScheduleFree(DenseOptimizer):
