@@ -73,8 +73,8 @@ struct Stage {
     // apply(g, p, states...) steps one element.
     kApply,
   };
-  // A stage that only sums may do without the moments, or without the weights too. It then gets no
-  // moments, and a weight of 0.
+  // What a stage that only sums reads. With kWeights it gets no moments. With kGradient it gets
+  // none either, and its weight is 0.
   enum Reads : uint8_t { kEverything, kWeights, kGradient };
   Kind kind;
   When when{};

@@ -59,8 +59,8 @@ def test_more_elements_than_32_bits_count(device, size, kind):
 @each(CLASSES)
 def test_empty_tensors_around_the_capacity_of_a_launch(device, row):
     boundaries = [0, 32, 64, 448, 480, 500, 512, 1024, 2048]
-    alone = torch.ones(1)
-    alone.grad = torch.ones(1)
+    alone = torch.ones(4)
+    alone.grad = torch.ones(4)
     row([alone], lr=0.25).step()
     for shift in range(-2, 3):
         empty = {(boundary + shift) % 2100 for boundary in boundaries} | set(range(990, 1010))
@@ -71,7 +71,7 @@ def test_empty_tensors_around_the_capacity_of_a_launch(device, row):
         optimizer = row(params, lr=0.25)
         optimizer.step()
         assert_close(
-            table, torch.tensor([[1 if i in empty else alone.item()] * 4 for i in range(2100)])
+            table, torch.tensor([[1 if i in empty else alone[0].item()] * 4 for i in range(2100)])
         )
         assert torch.stack([optimizer.state[p]["step"] for p in params]).eq(1).all()
 
@@ -105,7 +105,7 @@ def test_layouts_give_the_values_of_contiguous_copies(device, row, param_layout,
     pair = [row([p]) for p in (param, plain)]
     for optimizer in pair * 2:
         optimizer.step(*([torch.arange(6, device=device) % 2] if row.by_rows else []))
-    assert_same_bits(*map(snapshot, pair))
+    (assert_close if row.adds_floats else assert_same_bits)(*map(snapshot, pair))
 
 
 def bytes_allocated_by(function, device):
@@ -133,7 +133,7 @@ def test_weights_whose_layout_changes_in_mid_run_are_copied_one_at_a_time(device
     for param in params_of(optimizer):
         param.data = LAYOUTS["channels_last"](param.data)
     train(optimizer, plain, steps=1)
-    assert_same_bits(snapshot(optimizer), snapshot(plain))
+    (assert_close if row.adds_floats else assert_same_bits)(snapshot(optimizer), snapshot(plain))
     assert bytes_allocated_by(optimizer.step, device) < (len(row.moments) + 2) * param.nbytes
 
 
