@@ -79,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("model", help="a pipeline's name on the Hub, or its folder")
     parser.add_argument("images", type=Path)
     parser.add_argument("prompt")
-    parser.add_argument("--optimizer", default="Prodigy", help="the name of a class")
+    parser.add_argument("--optimizer", default="AdamW", help="the name of a class")
     parser.add_argument("--options", type=json.loads, default={}, help='such as {"lr": 1e-4}')
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--size", type=int, help="in pixels; by default the model's own")

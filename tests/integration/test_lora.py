@@ -41,7 +41,7 @@ def test_a_lora_learns_and_loads_into_the_pipeline(tmp_path):
     pipeline.save_pretrained(tmp_path / "model")
     Image.new("RGB", (12, 9), "red").save(tmp_path / "red.png")
     given = [tmp_path / "model", tmp_path, "a", "--steps", 40, "--output", tmp_path / "lora"]
-    given += ["--optimizer", "CAME", "--options", '{"lr": 3e-3}']
+    given += ["--optimizer", "CAME", "--options", '{"lr": 3e-4}']
     lora.main(list(map(str, given)))
 
     (clean,), text = lora.latents_of(pipeline, tmp_path, 8), lora.conditions_of(pipeline, "a", 8)
@@ -50,4 +50,4 @@ def test_a_lora_learns_and_loads_into_the_pipeline(tmp_path):
     inputs = noisy, times, text["encoder_hidden_states"].expand(32, -1, -1)
     before = (pipeline.unet(*inputs).sample - noise).square().mean()
     pipeline.load_lora_weights(tmp_path / "lora")
-    assert (pipeline.unet(*inputs).sample - noise).square().mean() < 0.97 * before
+    assert (pipeline.unet(*inputs).sample - noise).square().mean() < 0.9 * before
