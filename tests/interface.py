@@ -1,6 +1,7 @@
 """The package's public names and signatures. `python tests/interface.py` prints them."""
 
 import inspect
+import math
 
 import torch
 
@@ -41,7 +42,7 @@ def parse(text):
     found = {}
     for line in text.splitlines():
         name, bracket, rest = line.partition("(")
-        names = {}
+        names = {"inf": math.inf}
         exec(f"def function({rest or ')'}: pass", names)
         parameters = inspect.signature(names["function"]).parameters.values()
         found[name] = [(p.name, p.kind, p.default) for p in parameters] if bracket else None

@@ -38,6 +38,9 @@ def test_every_format_ignores_alignment_and_stays_in_its_tensors(
     buffers = {key: Guarded(t, (0, spacing, offset), t.device) for key, t in tensors.items()}
     shifted = row([buffers["param"].tensor], **options)
     buffers["param"].tensor.grad = buffers["grad"].tensor
+    shifted.param_groups[0].update(
+        {key: float(plain.param_groups[0][key]) for key in row.rule.shared_keys}
+    )
     shifted.state[buffers["param"].tensor] = {k: buffers[k].tensor for k in plain.state[param]}
     for optimizer in (plain, shifted) * 2:
         optimizer.step()

@@ -151,7 +151,9 @@ for base in [torch.optim.AdamW, *(getattr(optim, name) for name in optim.__all__
             def step(self):
                 return super().step()
 
-        optimizer = Subclass(make_params("cpu", shapes=[(2, 2)]))
+        optimizer = Subclass(
+            make_params("cpu", shapes=[(2, 2)]), lr=0.1, **getattr(base, "_trainer_defaults", {})
+        )
         optimizer.register_step_post_hook(lambda *_: print(base.__name__))
         train(optimizer, steps=1)
 """

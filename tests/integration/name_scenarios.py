@@ -35,7 +35,11 @@ def optimizers_of(build):
     members = [getattr(own, name) for own in (build, build.compat) for name in own.__all__]
     classes = [cls for cls in members if isinstance(cls, type)]
     optimizers = [
-        cls([torch.ones(4, 3)], lr=0.1, **{"eps": 1e-8} if "Adam" in cls.__name__ else {})
+        cls(
+            [torch.ones(4, 3)],
+            lr=0.1,
+            **cls._trainer_defaults | ({"eps": 1e-8} if "Adam" in cls.__name__ else {}),
+        )
         for cls in classes
     ]
     for optimizer in optimizers:

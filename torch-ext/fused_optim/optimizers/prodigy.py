@@ -70,8 +70,8 @@ class Prodigy(DenseOptimizer):
         starts = {"d": group["d0"], "d_max": group["d0"], "d_numerator": 0.0, "k": 0}
         first = self.param_groups[0] if number else {**group, **starts}
         for key in _SAME_IN_ALL:
-            own, other = (torch.as_tensor(plain(g[key]) or 0).double() for g in (group, first))
-            if not own.equal(other):
+            own, other = (plain(g[key]) for g in (group, first))
+            if own is not other and (list(own) != list(other) if key == "betas" else own != other):
                 raise ValueError(f"{key}: expected the first group's, because all share one d")
         group.update({key: first[key] for key in starts})
 
