@@ -67,7 +67,7 @@ class Row(NamedTuple):
 
     @property
     def adds_floats(self):
-        """Devices, layouts and shardings add up a tensor in different orders. Caution only counts."""
+        """Devices, layouts and shardings add up in different orders. Caution only counts."""
         is_always = not (self.by_rows or self.rule._stage_option)
         return self.rule.first_stage in ("measure", "factor") and is_always
 
