@@ -21,7 +21,8 @@ def test_build_toml_lists_every_source():
     cpu, cuda = ({source.path for source in Config().sources(name)} for name in ("cpu", "cuda"))
     present = {str(path.relative_to(ROOT)) for path in ROOT.glob("csrc/**/*.*")}
     assert cuda == present | {str(path.relative_to(ROOT)) for path in ROOT.glob("torch-ext/*.*")}
-    assert cpu == {path for path in cuda if not path.startswith(("csrc/cuda/", "csrc/hopper/"))}
+    shared = {path for path in cuda if not path.startswith(("csrc/cuda/", "csrc/hopper/"))}
+    assert cpu == {path for path in shared if not path.endswith(".cu")}
     assert set(Config().sources("cpu")) <= set(Config().sources("cuda"))
 
 

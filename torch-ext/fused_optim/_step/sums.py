@@ -91,8 +91,8 @@ class LineSums:
                 shape, _, device, mesh_device, cuts, _, name = sharding
                 dtype = getattr(torch, name)
                 is_double = dtype.to_real() == torch.float64
-                key = ("float64" if is_double else "float32", device, mesh_device)
-                key += tuple(group_name for *_, group_name in cuts)
+                groups = (group_name for *_, group_name in cuts)
+                key = ("float64" if is_double else "float32", device, mesh_device, *groups)
                 self._places[position] = key, sizes.setdefault(key, 0)
                 sizes[key] += _count_of_line_sums(in_parts(shape, dtype))
         self._sums = {
