@@ -40,15 +40,12 @@ PRECISIONS = {
     "nearest_bfloat16": {**NEAREST, "state_dtype": torch.bfloat16},
     "nearest_int8": {**NEAREST, "state_dtype": torch.int8},
 }
-# Every pair of weight and state storage that the classes reach, and those of SelectiveAdam.
+# Every pair of weight and state storage that the classes reach.
 FORMATS = [
     *((dtype, {}) for dtype in (torch.float32, torch.float16, torch.float64)),
     *((torch.float16, PRECISIONS[name]) for name in ("nearest", "nearest_float32")),
     *((torch.float32, {"state_dtype": dtype}) for dtype in (torch.bfloat16, torch.int8)),
     *((torch.bfloat16, options) for options in PRECISIONS.values()),
-]
-ROW_FORMATS = [
-    (dtype, options) for dtype, options in FORMATS if options.get("state_dtype") != torch.int8
 ]
 
 

@@ -13,7 +13,6 @@ from support import (
     BF16,
     FORMATS,
     PRECISIONS,
-    ROW_FORMATS,
     make_params,
     optim,
     private_module,
@@ -78,10 +77,6 @@ class Row(NamedTuple):
         return self.is_elementwise and not (self.adds_floats or is_per_row)
 
     @property
-    def formats(self):
-        return ROW_FORMATS if self.by_rows else FORMATS
-
-    @property
     def states(self):
         """The rows of its rule's table that are in use."""
         optimizer = self(make_params("cpu", shapes=[(2, 3)]))
@@ -108,6 +103,8 @@ _VARIANTS = [
     Row("CentredRMSprop", optim.RMSprop, {"centered": True}),
     Row("MomentumSGD", optim.SGD, {"momentum": 0.9}),
     Row("MuonAsAdamW", MuonAsAdamW, {}),
+    Row("NorMuon", MuonOfAnyShape, {"normuon_beta": 0.95}),
+    Row("NoFirstMoment", optim.AdamW, {"betas": (0.0, 0.99)}),
     Row("PerRowAdam", optim.SelectiveAdam, {"bias_correction": "per_row"}),
     Row("RowWiseAdam", optim.SelectiveAdam, {"second_moment": "per_row"}),
 ]
@@ -143,7 +140,7 @@ def _some_formats(row, formats):
 
 def each_format(rows, keep=lambda dtype, options: True, every=False):
     """Parametrizes `row`, `dtype` and `options`. With `every`, each row has each of its formats."""
-    kept = [(row, [own for own in row.formats if keep(*own)]) for row in rows]
+    kept = [(row, [own for own in FORMATS if keep(*own)]) for row in rows]
     cases = [
         pytest.param(row, dtype, options, id=f"{row}-{format_name(dtype, options)}")
         for row, formats in kept

@@ -32,7 +32,9 @@ struct RuleInfo {
   std::span<const Option> options;
   std::span<const State> states;
   std::span<const Stage> stages;
-  bool by_rows;
+  Traversal traversal;
+  std::span<const char* const> not_with_sparse;
+  bool scales_lr;
   const char* skips_with;
   const char* only_with;
   const RuleInfo* otherwise;
@@ -52,7 +54,8 @@ const RuleInfo* info_of() {
     };
     static const RuleInfo info{AnyRule::kName,      AnyRule::kOptions,
                                AnyRule::kStates,    AnyRule::kStages,
-                               AnyRule::kByRows,    AnyRule::kSkipsWith,
+                               AnyRule::kTraversal, AnyRule::kNotWithSparse,
+                               AnyRule::kScalesLr,  AnyRule::kSkipsWith,
                                AnyRule::kOnlyWith,  info_of<typename AnyRule::Otherwise>(),
                                AnyRule::kKernelsOf, has_format};
     return &info;
@@ -70,6 +73,7 @@ struct KernelId {
   uint32_t moments;  // a bit for each that is in use
   FormatId format;
   bool advances_factors = false;  // in place of that stage's sums, what comes after them
+  bool by_rows = false;
   bool operator==(const KernelId&) const = default;
 
   int moment_count() const { return std::popcount(moments); }

@@ -22,13 +22,12 @@ enum Array {
   kParts = kFactors + kMostFactored,  // of sums that several tiles share
   kRepeats,  // the step that a function was last given, and how often in a row before that
   kArrayCount,
-  // Rows have no 8-bit moments, so these take the places of the scales.
-  kRowMoment = kScale,
-  kLrScale,
-  // Nor do they have factored moments.
+  // A rule that has these has no factored moments.
   kRowStep = kLineMoment,
+  kRowMoment,
   kMask,
   kRowIndex,
+  kLrScale,  // a factor for each element of a row
 };
 
 // In elements, and for complex numbers in their parts.
@@ -58,7 +57,7 @@ struct Job {
   uint64_t noise_stream;
 
   union {
-    struct {  // for the row traversal
+    struct {  // for the row traversal, and `width` also for kLrScale
       RowStrides weight_strides, state_strides, grad_strides;
       int64_t rows, width;
       int64_t candidates;  // rows, or the entries of a sparse gradient
@@ -86,9 +85,13 @@ struct Job {
   bool is_strided;
   bool is_vector;      // it has no rows and columns to factor
   bool state_on_host;  // of a GPU's parameter
-  bool state_travels;  // it is on the host, and worth copying to the GPU and back
+  bool grad_on_host;   // or it may be
+  bool travels;        // what is on the host is worth copying to the GPU
 
   FO_INLINE bool has_narrow_grad() const { return bytes_of(grad_storage) == 2; }
+
+  // With 8-bit moments, the row traversal begins a new block in each row.
+  FO_INLINE int64_t blocks_in_a_row() const { return ceil_div<int64_t>(width, kBlockSize); }
 
   // Of the weights, the gradient, a moment or the copy.
   FO_INLINE StorageId storage_of(int array) const {

@@ -54,6 +54,29 @@ constexpr int kSumCount = int(AnyRule::kSums.size());
 template <class AnyRule>
 constexpr Stage::Kind kFirstStage = AnyRule::kStages[0].kind;
 
+template <class AnyRule>
+constexpr bool kTakesRows = AnyRule::kTraversal != Traversal::kDense;
+template <class AnyRule>
+constexpr bool kCountsRowSteps =
+    count_states<AnyRule>([](const State& s) { return s.kind == State::kCount; });
+// It takes the place of the rule's last moment.
+template <class AnyRule>
+constexpr bool kMayHaveRowMoment = count_states<AnyRule>(
+    [](const State& s) { return s.extent == kPerRow && s.kind == State::kSquared; });
+
+// Whether a sparse gradient goes with these moments.
+template <class AnyRule>
+constexpr bool suit_sparse_gradients(uint32_t moments) {
+  for (const State& state : AnyRule::kStates) {
+    if (!state.is_moment()) continue;
+    for (const std::string_view key : AnyRule::kNotWithSparse) {
+      if (moments & 1 && state.when.option && key == state.when.option) return false;
+    }
+    moments >>= 1;
+  }
+  return true;
+}
+
 // -1 for a null key.
 template <class AnyRule>
 constexpr int index_of_option(const char* key) {
@@ -69,15 +92,15 @@ constexpr bool check_declaration() {
   constexpr auto& stages = AnyRule::kStages;
   constexpr bool kIsForAll = count_states<AnyRule>([](State s) { return s.extent == kForAll; });
   constexpr Extent kOfScalars = kIsForAll ? kForAll : kPerTensor;
-  constexpr Extent kOfSums = AnyRule::kByRows ? kPerRow : kOfScalars;
+  constexpr Extent kOfSums = kTakesRows<AnyRule> ? kPerRow : kOfScalars;
   constexpr auto suits_its_extent = [](State s) {
     return (s.extent == kOfScalars) == (s.kind == State::kScalar) &&
            (s.extent >= kPerMatrixRow) == (s.kind == State::kFactored) &&
-           (s.extent != kPerRow || AnyRule::kByRows);
+           (s.extent != kPerRow || kTakesRows<AnyRule>);
   };
   static_assert(AnyRule::kOptions.size() <= kMostOptions && kAllMoments<AnyRule> <= kMostMoments &&
                     kScalars<AnyRule> <= kMostScalars && kSumCount<AnyRule> <= kMostSums &&
-                    kCopies<AnyRule> <= (AnyRule::kByRows ? 0 : 1),
+                    kCopies<AnyRule> <= (kTakesRows<AnyRule> ? 0 : 1),
                 "too many options, states or sums; rule.h has the limits");
   static_assert(std::ranges::all_of(states, suits_its_extent),
                 "scalars are all kPerTensor or all kForAll, the extents of matrices go with "
@@ -109,7 +132,14 @@ struct Kernel : Format {
   static constexpr int kFactors = count_factored<Rule>(Does);
   static constexpr bool kReadsWeights = Does != Stage::kExternal && kReads != Stage::kGradient;
   static constexpr bool kHasCopy = kCopies<Rule> > 0 && kReads == Stage::kEverything;
-  static constexpr bool kHasRowMoment = Rule::kByRows && kMoments < kAllMoments<Rule>;
+  static constexpr bool kHasRowMoment = kMayHaveRowMoment<Rule> && kPlaces < kAllMoments<Rule>;
+  static constexpr bool kGoesDensely = Rule::kTraversal != Traversal::kRows && !kHasRowMoment;
+  // The 8-bit blocks of a rule that also goes densely cross its rows.
+  static constexpr bool kGoesByRows = kTakesRows<Rule> && suit_sparse_gradients<Rule>(Used) &&
+                                      !(kGoesDensely && Format::kBlockwise);
+  // The usual case of the row traversal, which is worth faster forms of it.
+  static constexpr bool kTakesPlainMasks =
+      Rule::kTraversal == Traversal::kRows && kMoments == kAllMoments<Rule> && !Format::kBlockwise;
   struct Kinds {
     static constexpr int count = kMoments;
     static constexpr uint32_t squared = moment_kinds(Rule::kStates, Used).squared;
@@ -117,7 +147,6 @@ struct Kernel : Format {
   };
 
   static_assert(check_declaration<Rule>());
-  static_assert(!(Rule::kByRows && Format::kBlockwise), "a block would move hidden rows");
 };
 
 template <template <class> class RuleFor, Stage::Kind Does, class Formats, class Visitor>
@@ -168,7 +197,7 @@ template <template <class> class RuleFor, class Formats, bool AsItIs = false, si
 void visit_kernel(KernelId id, Visitor visitor) {
   using Rule = RuleFor<float>;
   constexpr Stage::Kind kDoes = Rule::kStages[Index].kind;
-  if constexpr (kDoes == Stage::kApply || !Rule::kByRows) {
+  if constexpr (kDoes == Stage::kApply || !kTakesRows<Rule>) {
     using Own = std::conditional_t<AsItIs, Formats, decltype(formats_in<Rule, kDoes, Formats>())>;
     visit_stage<RuleFor, kDoes, Own>(id, visitor);
   }

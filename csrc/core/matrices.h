@@ -33,6 +33,16 @@ struct MatrixScaling {
 // A matrix is cut into at most this many parts, each with a sum of squares of its own.
 constexpr int kMostMatrixParts = 256;
 
+// NorMuon's, for the matrices that come out: one for each row, or for each column of a wide matrix.
+struct LineFactors {
+  const float* values = nullptr;
+  int64_t height = 0, width = 0;
+
+  FO_INLINE float at(int64_t matrix, int64_t row, int64_t column) const {
+    return height >= width ? values[matrix * height + row] : values[matrix * width + column];
+  }
+};
+
 struct MatrixBatch {
   uint16_t* directions;
   void* batch;
@@ -40,6 +50,7 @@ struct MatrixBatch {
   double* sums;  // kMostMatrixParts for each matrix, kept from going in until coming out
   int64_t size;  // of one matrix
   MatrixScaling scaling;
+  LineFactors factors;
 
   FO_INLINE int64_t part_size() const {
     constexpr int64_t kUnit = 8192;
@@ -64,9 +75,10 @@ struct SymmetricProduct {
 // Where an iteration has diverged, the direction is zero. A direction that was not finite to begin
 // with has a root of NaN.
 template <class From, class To>
-FO_INLINE auto rescaled(typename From::Bits stored, float root) {
+FO_INLINE auto rescaled(typename From::Bits stored, float root, float factor = 1) {
   const float value = From::load(stored);
-  return typename To::Bits(To::store(choose(value - value == 0, value, 0.0f) * root * root));
+  return
+      typename To::Bits(To::store(choose(value - value == 0, value, 0.0f) * factor * root * root));
 }
 
 // In double, where no square overflows or underflows.

@@ -63,7 +63,9 @@ struct RowStates {
 
   // The plan for the row's elements.
   FO_INLINE PlanFor<K> plan(const Job& job, PlanFor<K> shared) const {
-    if (job.arrays[kRowStep]) shared.rule.correct_by(shared.rule.row_correction(step));
+    if constexpr (kCountsRowSteps<typename K::Rule>) {
+      if (job.arrays[kRowStep]) shared.rule.correct_by(shared.rule.row_correction(step));
+    }
     if constexpr (K::kHasRowMoment) shared.rule.row_moment = moment;
     return shared;
   }

@@ -146,7 +146,7 @@ struct Span {
   const typename K::Real* lr_scales = nullptr;  // one for each element, if `kScalesLr`
   const typename K::Real* factors[kMostFactored] = {};
 
-  static constexpr bool kScalesLr = K::Rule::kByRows && Cells::kCanScaleLr;
+  static constexpr bool kScalesLr = K::Rule::kScalesLr && Cells::kCanScaleLr;
 
   FO_INLINE uint32_t index(LoopIndex i) const { return first + uint32_t(i) * stride; }
   FO_INLINE decltype(auto) plan_at(LoopIndex i, const PlanFor<K>& plan) const {

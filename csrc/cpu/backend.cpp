@@ -97,7 +97,7 @@ void advance(const Work& work, Threads threads) {
 }
 
 int64_t cut_into_tiles(Job& job, KernelId id) {
-  if (listed_rules[id.rule]->by_rows) return RowTile::cut(job);
+  if (id.by_rows) return RowTile::cut(job);
   if (id.advances_factors) return count_advancing_tiles(job);
   if (is_factoring(id.stage)) return Tiling(job.factored.own, false).tiles;
   return ceil_div(job.size, kTileElements);
@@ -123,7 +123,6 @@ const char* instruction_set() { return kSetNames[int(chosen_set())]; }
 
 void step(Batch& batch, const Controls& controls, Threads threads) {
   const KernelId id = batch.kernel;
-  const bool by_rows = listed_rules[id.rule]->by_rows;
   Work work{batch.jobs, kernel_finders[id.rule](id), id.kinds()};
   work.plans.resize(batch.jobs.size());
   for (size_t i = 0; i < batch.jobs.size(); ++i) {
@@ -132,9 +131,9 @@ void step(Batch& batch, const Controls& controls, Threads threads) {
     const PlanHead& plan = work.plans[i].as<PlanHead>();
     const int64_t tiles = cut_into_tiles(job, id);
     work.queue.add(!plan.skipped || plan.averages ? tiles : 0,
-                   by_rows ? job.candidates * job.width : job.size);
+                   id.by_rows ? job.candidates * job.width : job.size);
   }
-  if (by_rows) return step_rows(work, threads);
+  if (id.by_rows) return step_rows(work, threads);
   if (is_factoring(id.stage)) return (id.advances_factors ? advance : factor)(work, threads);
   (id.stage == Stage::kMeasure ? measure : step_dense)(work, threads);
 }

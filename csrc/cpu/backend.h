@@ -31,6 +31,7 @@ void move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, bo
 struct BlockArrays {
   int64_t size;
   int64_t block_size;  // at most kBlockSize
+  int64_t width;       // a new block begins after so many
   float* values[kMostMoments];
   uint8_t* codes[kMostMoments];
   float* scales[kMostMoments];

@@ -7,6 +7,19 @@
 
 namespace fused_optim::cpu {
 
+// The factors of the rate, for at most kBlockSize elements from `first` on.
+template <class Real>
+FO_INLINE const Real* gather_lr_scales(const Job& job, int64_t first, LoopIndex count, Real* room) {
+  const Real* row = job.array<Real>(kLrScale);
+  if (!row) return kOnes<Real>.data();
+  int64_t column = (job.first_element + first) % job.width;
+  if (column + count <= job.width) return row + column;
+  for (LoopIndex i = 0; i < count; ++i, column = column + 1 < job.width ? column + 1 : 0) {
+    room[i] = row[column];
+  }
+  return room;
+}
+
 template <class K, class Set>
 FO_INLINE void dense_span(const Job& shared_job, const AnyPlan& shared_plan, int64_t first,
                           int64_t end, void*) {
@@ -15,7 +28,8 @@ FO_INLINE void dense_span(const Job& shared_job, const AnyPlan& shared_plan, int
   const Job job = shared_job;
   const auto plan = shared_plan.as<PlanFor<K>>();
   // The usual case has a loop of its own, whose length is known.
-  if (!plan.rule.uses_rare_options()) {
+  constexpr bool kScalesLr = K::Rule::kScalesLr;
+  if (!plan.rule.uses_rare_options() && !(kScalesLr && job.arrays[kLrScale])) {
     const auto usual = plan.without_rare_options();
     for (; end - first >= kBlockSize; first += kBlockSize) {
       if (Set::kPrefetches) prefetch_span<K>(job, SpanStart::dense(first + kAhead), kBlockSize);
@@ -29,7 +43,10 @@ FO_INLINE void dense_span(const Job& shared_job, const AnyPlan& shared_plan, int
     }
   }
   for (; first < end; first += kBlockSize) {
-    update_span<K>(job, plan, SpanStart::dense(first), smaller<int64_t>(kBlockSize, end - first));
+    const LoopIndex count = smaller<int64_t>(kBlockSize, end - first);
+    typename K::Real room[kBlockSize];
+    update_span<K, kScalesLr>(job, plan, SpanStart::dense(first), count,
+                              kScalesLr ? gather_lr_scales(job, first, count, room) : nullptr);
   }
 }
 

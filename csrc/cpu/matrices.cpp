@@ -16,6 +16,17 @@ void rescale(const void* from, void* to, int64_t begin, int64_t end, float root)
   }
 }
 
+template <class From>
+void rescale_lines(const LineFactors factors, int64_t matrix, const void* from, uint16_t* to,
+                   int64_t begin, int64_t end, float root) {
+  for (int64_t row = begin / factors.width, first; (first = row * factors.width) < end; ++row) {
+    for (int64_t i = larger(begin, first); i < smaller(end, first + factors.width); ++i) {
+      to[i] = rescaled<From, BFloat16>(static_cast<const typename From::Bits*>(from)[i], root,
+                                       factors.at(matrix, row, i - first));
+    }
+  }
+}
+
 double sum_squares(const uint16_t* values, int64_t begin, int64_t end) {
   constexpr int kLanes = 8;
   double sums[kLanes] = {};
@@ -43,11 +54,14 @@ void move(const MatrixBatch& matrices, const MatrixOffsets& offsets, bool goes_i
   queue.run(threads, [&](size_t i, int64_t part, int64_t) {
     const double* sums = matrices.sums + i * kMostMatrixParts;
     const double norm = sqrt(std::accumulate(sums, sums + matrices.parts(), 0.0));
-    void* direction = matrices.directions + offsets[i];
+    uint16_t* direction = matrices.directions + offsets[i];
     void* slot = static_cast<typename Storage::Bits*>(matrices.batch) + i * size;
     if (goes_in) {
       rescale<BFloat16, Storage>(direction, slot, part * part_size, end_of(part),
                                  matrices.scaling.root_going_in(norm));
+    } else if (matrices.factors.values) {
+      rescale_lines<Storage>(matrices.factors, i, slot, direction, part * part_size, end_of(part),
+                             matrices.scaling.root_coming_out(norm));
     } else {
       rescale<Storage, BFloat16>(slot, direction, part * part_size, end_of(part),
                                  matrices.scaling.root_coming_out(norm));

@@ -7,15 +7,15 @@ namespace fused_optim::cpu {
 
 void convert_blocks(MomentKinds kinds, const BlockArrays& arrays, bool packs) {
   const Int8Codec<MomentKinds> codec{kinds};
-  for (int64_t block = 0, first = 0; first < arrays.size; ++block, first += arrays.block_size) {
-    const LoopIndex count = smaller(arrays.block_size, arrays.size - first);
+  for (int64_t block = 0, first = 0, count; first < arrays.size; ++block, first += count) {
+    count = smaller(arrays.block_size, arrays.width - first % arrays.width);
     float values[kMostMoments][kBlockSize], scales[kMostMoments] = {};
     uint8_t* codes[kMostMoments] = {};
     for (int k = 0; k < kinds.count; ++k) codes[k] = arrays.codes[k] + first;
     if (packs) {
       for (int k = 0; k < kinds.count; ++k) std::copy_n(arrays.values[k] + first, count, values[k]);
       const auto half_way = [](int, LoopIndex) { return 0x8000u; };
-      codec.store<WholeBlock, kBlockSize>(values, count, half_way, codes, scales);
+      codec.store<kBlockSize>(WholeBlock{}, values, count, half_way, codes, scales);
       for (int k = 0; k < kinds.count; ++k) arrays.scales[k][block] = scales[k];
     } else {
       for (int k = 0; k < kinds.count; ++k) scales[k] = arrays.scales[k][block];

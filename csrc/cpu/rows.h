@@ -31,13 +31,6 @@ void prepare_rows(const Job& job, const AnyPlan& any_plan, int64_t index) {
   }
 }
 
-template <class Real>
-constexpr auto kOnes = [] {
-  std::array<Real, kBlockSize> ones;
-  ones.fill(1);
-  return ones;
-}();
-
 // `IsPlain` promises dense arrays and one rate for all columns. Narrow rows take a third longer
 // without that promise.
 template <class K, bool IsPlain>
@@ -57,10 +50,12 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
 
   // Inside the main loop, these calls of libm would spill its registers and hold up its prefetches.
   const float* steps = job.array<float>(kRowStep);
-  Real corrections[kMaxTileRows];
-  for (int listed = 0; steps && listed < count; ++listed) {
-    const int64_t row = selection.row(tile.first_candidate + visible[listed]);
-    corrections[listed] = tensor_plan.rule.row_correction(steps[row]);
+  [[maybe_unused]] Real corrections[kMaxTileRows];
+  if constexpr (kCountsRowSteps<typename K::Rule>) {
+    for (int listed = 0; steps && listed < count; ++listed) {
+      const int64_t row = selection.row(tile.first_candidate + visible[listed]);
+      corrections[listed] = tensor_plan.rule.row_correction(steps[row]);
+    }
   }
 
   const bool merges_rows = IsPlain && !steps;
@@ -78,9 +73,11 @@ FO_INLINE void step_rows(const Job& job, const PlanFor<K>& tensor_plan, const Ro
       prefetch_span<K>(job, start_of(prefetched, last), 1);
     }
 
-    const int64_t row = selection.row(tile.first_candidate + visible[listed]);
+    [[maybe_unused]] const int64_t row = selection.row(tile.first_candidate + visible[listed]);
     auto plan = tensor_plan;
-    if (steps) plan.rule.correct_by(corrections[listed]);
+    if constexpr (kCountsRowSteps<typename K::Rule>) {
+      if (steps) plan.rule.correct_by(corrections[listed]);
+    }
     if constexpr (K::kHasRowMoment) plan.rule.row_moment = job.array<Real>(kRowMoment)[row];
     const int64_t end = tile.first_column + run * tile.columns;
     const auto scales_at = [&](int64_t column) {
@@ -105,7 +102,7 @@ FO_INLINE void rows_tile(const Job& shared_job, const AnyPlan& shared_plan, int6
   const Job job = shared_job;
   const auto plan = shared_plan.as<PlanFor<K>>();
   const RowTile tile = RowTile::at(job, uint32_t(index));
-  if constexpr (!K::kHasRowMoment && std::is_same_v<typename K::Real, float>) {
+  if constexpr (K::kTakesPlainMasks && std::is_same_v<typename K::Real, float>) {
     if (!(job.arrays[kLrScale] || job.arrays[kRowIndex] || job.is_strided)) {
       return step_rows<K, true>(job, plan, tile);
     }

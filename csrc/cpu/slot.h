@@ -22,14 +22,14 @@ Kernels kernels_for(KernelId id) {
   Kernels found{};
   const auto take = [&]<class K>(K) {
     found.make_plan = make_plan<PlanFor<K>>;
-    if constexpr (K::Rule::kByRows) found.prepare_rows = prepare_rows<PlanFor<K>>;
+    if constexpr (kMayHaveRowMoment<typename K::Rule>)
+      found.prepare_rows = prepare_rows<PlanFor<K>>;
   };
   visit_kernel<RuleFor, typename RuleFor<float>::FusedOnCpu>(id, [&]<class K>(K kernel) {
-    if constexpr (K::Rule::kByRows) {
-      found.rows = compiled<Set, rows_tile<K>>;
-    } else if constexpr (!only_sums(K::kStage)) {
+    if constexpr (K::kGoesByRows) found.rows = compiled<Set, rows_tile<K>>;
+    if constexpr (K::kGoesDensely && !only_sums(K::kStage)) {
       found.span = compiled<Set, dense_span<K, Set>>;
-    } else if constexpr (sizeof(typename K::Weight::Bits) > 2) {
+    } else if constexpr (K::kGoesDensely && sizeof(typename K::Weight::Bits) > 2) {
       found.span = compiled<Set, measure_span<K>>;
     }
     take(kernel);
@@ -40,11 +40,10 @@ Kernels kernels_for(KernelId id) {
   id.format = {StorageId::kFloat32, StorageId::kFloat32};
   visit_kernel<RuleFor, FormatList<Format<Float32, Float32, Float32>>, true>(
       id, [&]<class K>(K kernel) {
-        if constexpr (K::Rule::kByRows) {
-          found.row_span = compiled<Set, row_span<K>>;
-        } else if constexpr (!only_sums(K::kStage)) {
+        if constexpr (K::kGoesByRows) found.row_span = compiled<Set, row_span<K>>;
+        if constexpr (K::kGoesDensely && !only_sums(K::kStage)) {
           found.span = compiled<Set, dense_span<K, Set>>;
-        } else {
+        } else if constexpr (K::kGoesDensely) {
           found.span = compiled<Set, measure_span<K>>;
         }
         take(kernel);

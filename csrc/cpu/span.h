@@ -52,6 +52,13 @@ FO_INLINE auto span_at(const Job& job, SpanStart start) {
   return span;
 }
 
+template <class Real>
+constexpr auto kOnes = [] {
+  std::array<Real, kBlockSize> ones;
+  ones.fill(1);
+  return ones;
+}();
+
 // At most kBlockSize elements.
 template <class K, bool ScalesLr = false>
 FO_INLINE void update_span(const Job& job, const PlanFor<K>& plan, SpanStart start, LoopIndex count,

@@ -34,7 +34,8 @@ FO_INLINE void widen_span(const Job& job, const AnyPlan& plan, SpanKernel kernel
   }
 }
 
-// Neighbouring elements of one row, and where they lie among those that were gathered.
+// Neighbouring elements of one row, and where they lie among those that were gathered. With 8-bit
+// states they are a block.
 struct Piece {
   SpanStart start;
   int64_t row, column;
@@ -45,11 +46,14 @@ struct Piece {
 class GatheredRows {
  public:
   FO_INLINE GatheredRows(const Job& job, const AnyPlan& plan, RowKernel kernel, MomentKinds kinds)
-      : job_(job), plan_(plan), kernel_(kernel), widened_(job, plan.as<PlanHead>(), kinds) {}
+      : job_(job), plan_(plan), kernel_(kernel), widened_(job, plan.as<PlanHead>(), kinds) {
+    widened_.block_lengths = lengths_;
+  }
 
   FO_INLINE bool has_room(int count) const { return used_ + count <= kWidenedElements; }
 
   FO_INLINE void add(SpanStart start, int64_t row, int64_t column, int count) {
+    lengths_[count_] = uint8_t(count);
     pieces_[count_++] = {start, row, column, used_, count};
     used_ += count;
   }
@@ -74,6 +78,7 @@ class GatheredRows {
  private:
   // Gives the gathered array.
   FO_INLINE char* move(int array, bool goes_back) {
+    if (array >= kScale && array < kResidual) return move_scales(array, goes_back);
     const int64_t bytes = job_.arrays[array] ? job_.element_bytes(array) : 0;
     if (bytes == 0) return nullptr;
     char* gathered = gathered_[array == kResidual ? kScale : array];
@@ -88,11 +93,24 @@ class GatheredRows {
     return gathered;
   }
 
+  FO_INLINE char* move_scales(int array, bool goes_back) {
+    float* gathered = scales_[array - kScale];
+    for (int i = 0; job_.arrays[array] && i < count_; ++i) {
+      const int64_t block =
+          pieces_[i].row * job_.blocks_in_a_row() + pieces_[i].column / kBlockSize;
+      float& home = job_.array<float>(array)[block];
+      goes_back ? home = gathered[i] : gathered[i] = home;
+    }
+    return reinterpret_cast<char*>(gathered);
+  }
+
   const Job& job_;
   const AnyPlan& plan_;
   RowKernel kernel_;
   Widened widened_;
   Piece pieces_[kWidenedElements];
+  uint8_t lengths_[kWidenedElements];
+  float scales_[kMostMoments][kWidenedElements];
   int count_ = 0, used_ = 0;
   alignas(kCacheLine) char gathered_[kScale + 1][kWidenedElements * sizeof(float)];
 };

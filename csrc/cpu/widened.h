@@ -43,6 +43,9 @@ class Widened {
   // Each element's place in its tensor, modulo 2^32. The caller fills this before `store`.
   alignas(kCacheLine) uint32_t indices[kWidenedElements];
 
+  // Of each block of 8-bit states, unless all but the last are whole.
+  const uint8_t* block_lengths = nullptr;
+
   // `arrays` point at the first element of each, and with 8-bit states that begins a block.
   FO_INLINE void load(char* const* arrays, LoopIndex count) {
     for (int array = 0; array <= kCopy; ++array) {
@@ -73,8 +76,8 @@ class Widened {
     visit_blocks(arrays, count, [&](Block& block) FO_LAMBDA {
       const auto noise = [key, own = bases + block.first](int moment, LoopIndex i)
                              FO_LAMBDA { return noise16(key, own[i], kFirstMomentDraw + moment); };
-      codec_.store<WholeBlock, kBlockSize>(block.values, block.count, noise, block.codes,
-                                           block.scales);
+      codec_.store<kBlockSize>(WholeBlock{}, block.values, block.count, noise, block.codes,
+                               block.scales);
       for (int k = 0; k < codec_.kinds.count; ++k) *block.homes[k] = block.scales[k];
     });
   }
@@ -129,12 +132,14 @@ class Widened {
   template <class Visitor>
   FO_INLINE void visit_blocks(char* const* arrays, LoopIndex count, Visitor visitor) {
     if (job_.format.state != StorageId::kInt8Blocks) return;
-    for (LoopIndex first = 0; first < count; first += kBlockSize) {
-      Block block{first, smaller<LoopIndex>(kBlockSize, count - first), {}, {}, {}, {}};
+    for (LoopIndex first = 0, number = 0, length; first < count; first += length, ++number) {
+      length =
+          block_lengths ? block_lengths[number] : smaller<LoopIndex>(kBlockSize, count - first);
+      Block block{first, length, {}, {}, {}, {}};
       for (int k = 0; k < codec_.kinds.count; ++k) {
         block.codes[k] = reinterpret_cast<uint8_t*>(arrays[kMoment + k]) + first;
         block.values[k] = values_of(kMoment + k) + first;
-        block.homes[k] = reinterpret_cast<float*>(arrays[kScale + k]) + first / kBlockSize;
+        block.homes[k] = reinterpret_cast<float*>(arrays[kScale + k]) + number;
         block.scales[k] = *block.homes[k];
       }
       visitor(block);

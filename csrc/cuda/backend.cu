@@ -51,9 +51,10 @@ bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-Error pin(void* memory, int64_t bytes) {
-  return describe(
-      cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
+Error pin(void* memory, int64_t bytes, void*& on_device) {
+  const cudaError_t error =
+      cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
+  return describe(error == cudaSuccess ? cudaHostGetDevicePointer(&on_device, memory, 0) : error);
 }
 
 Error unpin(void* memory) {

@@ -25,7 +25,7 @@ bool is_capturing(void* stream);
 int64_t step_workspace_bytes(size_t jobs, int64_t measured);
 Error step(Batch& batch, const Controls& controls, Queue queue);
 
-// The same, where the state of some jobs is on the host. If none travels, it needs no slots.
+// The same, where some jobs have arrays on the host. If none travels, it needs no slots.
 int64_t slots_bytes();
 Error step_offloaded(const Batch& batch, const Controls& controls, Queue queue, void* slots);
 
@@ -42,9 +42,9 @@ Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, b
 // Only for capability 9.0. Both sizes of the operands are multiples of 8.
 Error multiply_symmetric(const SymmetricProduct& product, void* stream);
 
-// Lets kernels and copy engines reach host memory. Unpinning waits for the
-// device.
-Error pin(void* memory, int64_t bytes);
+// Lets kernels and copy engines reach host memory, the former at `on_device`. Unpinning waits for
+// the device.
+Error pin(void* memory, int64_t bytes, void*& on_device);
 Error unpin(void* memory);
 bool is_pinned(const void* address);
 

@@ -43,7 +43,9 @@ struct Arrays {
 
   // A stage that sums seldom uses all that it may read, but does use the gradient.
   __device__ __forceinline__ void prefetch_for_sums(int64_t first, int count) const {
-    if (K::kMoments <= 1 && !job.state_on_host) prefetch_grads_and_moments(first, count);
+    if (K::kMoments <= 1 && !job.state_on_host && !job.grad_on_host) {
+      prefetch_grads_and_moments(first, count);
+    }
   }
 
   __device__ __forceinline__ void prefetch_grads_and_moments(int64_t first, int count) const {
@@ -65,12 +67,13 @@ __device__ __noinline__ Real factor_at(const Job& job, int moment, int64_t eleme
 }
 
 // The neighbouring threads that hold one block of 8-bit states.
-template <int Count>
 struct BlockLanes {
-  static __device__ __forceinline__ uint32_t largest(uint32_t value) {
+  int count;  // a power of two
+
+  __device__ __forceinline__ uint32_t largest(uint32_t value) const {
     FO_UNROLL
-    for (int distance = Count / 2; distance > 0; distance /= 2) {
-      value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      if (distance < count) value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
     }
     return value;
   }
@@ -89,6 +92,7 @@ struct Fragment {
   float scales[K::kSlots];
   Pack<Real, N> grads;
   Pack<Real, N> factors[kMostFactored];
+  Pack<Real, N> lr_scales;
 
   template <class OfWeights, class Access>
   __device__ __forceinline__ void load(const Arrays<K>& from, const OfWeights& of_weights,
@@ -125,6 +129,20 @@ struct Fragment {
     }
   }
 
+  // For the elements of the tensor from `first` on, `stride` apart.
+  __device__ __forceinline__ void load_lr_scales(const Job& job, int64_t first, int stride) {
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) lr_scales.at[i] = 1;
+    if (!job.arrays[kLrScale]) return;
+    int64_t column = uint64_t(first) % uint64_t(job.width);
+    if (stride >= job.width) stride %= int(job.width);
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) {
+      lr_scales.at[i] = job.array<Real>(kLrScale)[column];
+      column += column + stride < job.width ? stride : stride - job.width;
+    }
+  }
+
   // Widening waits for the data, so gradients are loaded after everything else.
   template <class Access>
   __device__ __forceinline__ void load_grads(const Arrays<K>& from, Access access) {
@@ -137,10 +155,12 @@ struct Fragment {
     }
   }
 
-  // With 8-bit moments, the packs of neighbouring threads make up one block.
-  template <class Access>
-  __device__ __forceinline__ void step(const PlanFor<K>& plan, Access access) {
-    auto span = span_from(0, uint32_t(access.first), Access::kStride);
+  // The elements of the tensor from `first` on, `stride` apart. With 8-bit moments, the packs of
+  // `lanes` make up one block.
+  template <bool ScalesLr>
+  __device__ __forceinline__ void step(const PlanFor<K>& plan, uint32_t first, uint32_t stride,
+                                       BlockLanes lanes) {
+    auto span = span_from<ScalesLr>(0, first, stride);
     if constexpr (K::kBlockwise) {
       float values[K::kMoments][N];
       Codec{}.load(span.moments, scales, N, values);
@@ -149,7 +169,7 @@ struct Fragment {
         return noise16(plan.noise, noise_base(plan.noise, span.index(i)),
                        kFirstMomentDraw + moment);
       };
-      Codec{}.template store<BlockLanes<kBlockSize / N>, N>(values, N, noise, span.moments, scales);
+      Codec{}.template store<N>(lanes, values, N, noise, span.moments, scales);
     } else {
       update_elements(span, span.moments, N, plan);
     }
@@ -201,10 +221,11 @@ struct Fragment {
  private:
   using Codec = Int8Codec<typename K::Kinds>;
 
-  __device__ __forceinline__ Span<K, InRegisters> span_from(int i, uint32_t index,
-                                                            uint32_t stride) {
-    Span<K, InRegisters> span{
-        weights.at + i, residuals.at + i, copies.at + i, grads.at + i, {}, index, stride};
+  template <bool ScalesLr = false>
+  __device__ __forceinline__ auto span_from(int i, uint32_t index, uint32_t stride) {
+    Span<K, InRegisters<ScalesLr>> span{
+        weights.at + i, residuals.at + i, copies.at + i,   grads.at + i, {},
+        index,          stride,           lr_scales.at + i};
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) span.moments[k] = moments[k].at + i;
     FO_UNROLL

@@ -2,6 +2,7 @@
 // then steps the words with something visible, a few at a turn.
 #pragma once
 
+#include "row_blocks.cuh"
 #include "row_options.cuh"
 #include "row_stages.cuh"
 #include "scattered.cuh"
@@ -137,10 +138,14 @@ __global__ void __launch_bounds__(kRowThreads, resident_row_threads<K, Form>() /
 
 template <class K>
 cudaError_t launch_rows(const Batch& batch, const Table& table, uint32_t tiles, void* stream) {
-  RowKernel measure = nullptr, step = masked_step<K, RowForm::kScattered>;
-  if constexpr (K::kHasRowMoment) {
-    measure = measure_rows<PlanFor<K>>;
+  RowKernel measure = nullptr, step = nullptr;
+  if constexpr (K::kHasRowMoment) measure = measure_rows<PlanFor<K>>;
+  if constexpr (K::kBlockwise) {
+    step = step_row_blocks<K>;
   } else {
+    step = masked_step<K, RowForm::kScattered>;
+  }
+  if constexpr (K::kTakesPlainMasks) {
     const RowForm form = form_of(batch);
     if (form == RowForm::kPlain) step = masked_step<K, RowForm::kPlain>;
     if (form == RowForm::kWithOptions) step = masked_step<K, RowForm::kWithOptions>;

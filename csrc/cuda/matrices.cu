@@ -9,7 +9,7 @@ constexpr int kThreads = kMostMatrixParts, kPack = 8;
 
 // It fits the smallest size of arguments.
 struct SomeMatrices {
-  static constexpr int kMost = 496;
+  static constexpr int kMost = 492;
   MatrixBatch all;
   int64_t first;
   bool aligned;
@@ -59,7 +59,25 @@ __global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ 
   if (threadIdx.x == 0) part.sums[blockIdx.x % some.all.parts()] = sum;
 }
 
-template <bool GoesIn>
+// The factor of each of a pack's elements.
+template <class Access>
+__device__ __forceinline__ Pack<float, kPack> factors_of(const LineFactors& factors, int64_t matrix,
+                                                         Access access) {
+  int64_t row = uint64_t(access.first) / uint64_t(factors.width);
+  int64_t column = access.first - row * factors.width;
+  Pack<float, kPack> pack;
+  FO_UNROLL
+  for (int i = 0; i < kPack; ++i) {
+    pack.at[i] = access.has(i) ? factors.at(matrix, row, column) : 0;
+    if ((column += Access::kStride) < factors.width) continue;
+    const int64_t rows = Access::kStride == 1 ? 1 : column / factors.width;
+    row += rows;
+    column -= rows * factors.width;
+  }
+  return pack;
+}
+
+template <bool GoesIn, bool HasFactors = false>
 __global__ void __launch_bounds__(kThreads) rescale(const __grid_constant__ SomeMatrices some) {
   using From = std::conditional_t<GoesIn, BFloat16, Float16>;
   using To = std::conditional_t<GoesIn, Float16, BFloat16>;
@@ -74,8 +92,12 @@ __global__ void __launch_bounds__(kThreads) rescale(const __grid_constant__ Some
   uint16_t* __restrict__ to = GoesIn ? slot : part.direction;
   part.visit_packs(some.aligned, [&](auto access) {
     auto pack = access.load(from);
+    Pack<float, kPack> factors;
+    if constexpr (HasFactors) factors = factors_of(some.all.factors, part.matrix, access);
     FO_UNROLL
-    for (int i = 0; i < kPack; ++i) pack.at[i] = rescaled<From, To>(pack.at[i], root);
+    for (int i = 0; i < kPack; ++i) {
+      pack.at[i] = rescaled<From, To>(pack.at[i], root, HasFactors ? factors.at[i] : 1);
+    }
     access.store(to, pack);
   });
 }
@@ -97,7 +119,8 @@ Error move_matrices(const MatrixBatch& matrices, const MatrixOffsets& offsets, b
       return launch(kernel, count * matrices.parts(), kThreads, stream, some);
     };
     cudaError_t error = goes_in ? run(sum_squares) : cudaSuccess;
-    if (error == cudaSuccess) error = run(goes_in ? rescale<true> : rescale<false>);
+    const auto coming_out = matrices.factors.values ? rescale<false, true> : rescale<false>;
+    if (error == cudaSuccess) error = run(goes_in ? rescale<true> : coming_out);
     if (error != cudaSuccess) return describe(error);
   }
   return {};

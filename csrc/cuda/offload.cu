@@ -1,5 +1,5 @@
-// Steps states that lie in pinned host memory, a piece at a time: while the kernel steps one piece
-// in a slot on the GPU, later ones are copied up and earlier ones down.
+// Steps states and gradients that lie in pinned host memory, a piece at a time: while the kernel
+// steps one piece in a slot on the GPU, later ones are copied up and earlier ones down.
 //
 // A kernel could reach the host itself, but it fills the link less well, and it holds all
 // multiprocessors while it waits, where the copy engines leave them to other streams.
@@ -17,6 +17,16 @@ constexpr int kSlots = 4;
 constexpr int64_t kSlotBytes = 16 << 20;
 // Pieces are multiples of this many elements, which keeps all their arrays aligned.
 constexpr int64_t kUnit = 64 * kBlockSize;
+
+// What so many elements take in each array that is on the host.
+std::array<int64_t, kArrayCount> host_bytes(const Job& job, int64_t count) {
+  auto bytes = array_bytes(job, count);
+  for (int array = 0; array < kArrayCount; ++array) {
+    if (array == kGrad ? !job.grad_on_host : array == kWeight || !job.state_on_host)
+      bytes[array] = 0;
+  }
+  return bytes;
+}
 
 // One for each thread and GPU, since a stream that has joined a graph's capture serves no other.
 struct Link {
@@ -42,19 +52,20 @@ class Pipeline {
     hand_over(stream_, link_.up);
   }
 
-  // `unit_bytes` is the state of kUnit elements.
+  // `unit_bytes` is what kUnit elements have on the host.
   void add(const Job& job, const Settings* settings, int64_t unit_bytes) {
     for (int64_t first = 0, count; first < job.size; first += count) {
       // The rest of a job that was cut always begins a new slot, and so a new launch.
       if (used_ + unit_bytes > kSlotBytes) send();
       count = smaller(job.size - first, (kSlotBytes - used_) / unit_bytes * kUnit);
       Job piece = slice_of(job, first, count);
-      const auto bytes = array_bytes(piece, count);
-      const auto room = array_bytes(piece, ceil_div(count, kUnit) * kUnit);
-      for (int array = kMoment; array < kArrayCount; ++array) {
+      const auto bytes = host_bytes(piece, count);
+      const auto room = host_bytes(piece, ceil_div(count, kUnit) * kUnit);
+      for (int array = 0; array < kArrayCount; ++array) {
         if (bytes[array] == 0) continue;
         char* place = slots_ + sent_ % kSlots * kSlotBytes + used_;
-        transfers_.push_back({std::exchange(piece.arrays[array], place), place, bytes[array]});
+        transfers_.push_back({std::exchange(piece.arrays[array], place), place, bytes[array],
+                              array != kGrad || controls_.unscales});
         used_ += room[array];
       }
       pieces_.jobs.push_back(piece);
@@ -83,6 +94,7 @@ class Pipeline {
   struct Transfer {
     void *home, *slot;
     int64_t bytes;
+    bool goes_back;
   };
 
   void note(cudaError_t error) {
@@ -114,15 +126,16 @@ class Pipeline {
   void send() {
     const cudaEvent_t emptied = link_.emptied[sent_ % kSlots];
     if (sent_ >= kSlots) note(cudaStreamWaitEvent(link_.up, emptied));
-    for (const auto& [home, slot, bytes] : transfers_) {
+    for (const auto& [home, slot, bytes, goes_back] : transfers_) {
       note(cudaMemcpyAsync(slot, home, bytes, cudaMemcpyDefault, link_.up));
     }
     hand_over(link_.up, stream_);
     // After an error, a slot may hold another piece's state.
     if (error_.empty()) error_ = step(pieces_, controls_, queue_);
     hand_over(stream_, link_.down);
-    for (const auto& [home, slot, bytes] : transfers_) {
-      if (error_.empty()) note(cudaMemcpyAsync(home, slot, bytes, cudaMemcpyDefault, link_.down));
+    for (const auto& [home, slot, bytes, goes_back] : transfers_) {
+      if (goes_back && error_.empty())
+        note(cudaMemcpyAsync(home, slot, bytes, cudaMemcpyDefault, link_.down));
     }
     note(cudaEventRecord(emptied, link_.down));
     pieces_.jobs.clear();
@@ -152,9 +165,9 @@ Error step_offloaded(const Batch& batch, const Controls& controls, Queue queue, 
   Batch rest{batch.kernel, {}, {}};
   for (size_t i = 0; i < batch.jobs.size(); ++i) {
     const Job& job = batch.jobs[i];
-    const auto bytes = array_bytes(job, kUnit);
-    const int64_t unit_bytes = std::accumulate(bytes.begin() + kMoment, bytes.end(), int64_t(0));
-    if (job.state_travels && unit_bytes > 0) {
+    const auto bytes = host_bytes(job, kUnit);
+    const int64_t unit_bytes = std::accumulate(bytes.begin(), bytes.end(), int64_t(0));
+    if (job.travels && unit_bytes > 0) {
       pipeline.add(job, batch.settings[i], unit_bytes);
     } else {
       rest.jobs.push_back(job);

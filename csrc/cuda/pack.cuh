@@ -10,8 +10,9 @@ struct Pack {
   Word<T> at[N];
 };
 
+template <bool CanScaleLr>
 struct InRegisters {
-  static constexpr bool kCanScaleLr = false;
+  static constexpr bool kCanScaleLr = CanScaleLr;
   template <class T>
   using For = Word<T>;
   template <class T>

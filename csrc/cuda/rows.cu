@@ -86,6 +86,8 @@ __global__ void __launch_bounds__(kThreads) advance_counters(const Table table) 
 
 RowForm form_of(const Job& job) {
   if (job.size == 0) return RowForm::kPlain;
+  // The other forms read the hidden elements of a pack, and write a partial one piece by piece.
+  if (job.state_on_host) return RowForm::kScattered;
   if (!job.arrays[kMask] || job.arrays[kRowIndex]) return RowForm::kScattered;
   if (!job.is_strided && !job.arrays[kRowStep] && !job.arrays[kLrScale]) return RowForm::kPlain;
   // The offsets in a tile must fit an int.

@@ -61,12 +61,15 @@ __device__ __forceinline__ void step_scattered(const Job& job, const Arrays<K>& 
   fragment.load_grads(arrays, grads);
   if (plan.writes_grad) fragment.store_grads(arrays, grads, plan.unscale);
 
-  const auto* lr_scales = static_cast<const typename K::Real*>(job.arrays[kLrScale]);
+  [[maybe_unused]] const auto* lr_scales =
+      static_cast<const typename K::Real*>(job.arrays[kLrScale]);
   FO_UNROLL
   for (int i = 0; i < N; ++i) {
     if (!(chosen >> i & 1)) continue;
     PlanFor<K> own = row_states[i].plan(job, plan);
-    if (lr_scales) own.rule.scale_lr(lr_scales[columns[i]]);
+    if constexpr (K::Rule::kScalesLr) {
+      if (lr_scales) own.rule.scale_lr(lr_scales[columns[i]]);
+    }
     fragment.step_one(i, own, uint32_t(rows[i] * job.width + columns[i]));
   }
   fragment.store(arrays, weights, states);

@@ -17,14 +17,16 @@ template <template <class> class RuleFor>
 Launches find_launches(KernelId id) {
   Launches found{};
   visit_kernel<RuleFor, typename RuleFor<float>::Formats>(id, [&]<class K>(K) {
-    if constexpr (K::Rule::kByRows) {
-      found = {launch_plans<PlanFor<K>>, count_row_tiles, launch_rows<K>};
+    if (id.by_rows) {
+      if constexpr (K::kGoesByRows) {
+        found = {launch_plans<PlanFor<K>>, count_row_tiles, launch_rows<K>};
+      }
     } else if constexpr (is_factoring(K::kStage)) {
       found = {launch_plans<PlanFor<K>>, count_line_blocks, launch_lines<K>};
       if (id.advances_factors) found = {found.plans, count_advancing_tiles, advance_lines};
     } else if constexpr (K::kStage == Stage::kMeasure) {
       found = {launch_plans<PlanFor<K>>, count_measuring_blocks, launch_measure<K>};
-    } else {
+    } else if constexpr (K::kGoesDensely) {
       found = {launch_plans<PlanFor<K>>, count_dense_blocks<K>, launch_dense<K>};
     }
   });

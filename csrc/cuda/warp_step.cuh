@@ -40,7 +40,13 @@ __device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor
                                           Access access, bool inside = true) {
   auto fragment = load_pack(arrays, access, inside);
   if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
-  fragment.step(plan, access);
+  // A job that scales its rate does not count as aligned, so whole packs pay nothing for that.
+  constexpr bool kScalesLr = K::Rule::kScalesLr && Access::kStride > 1;
+  if constexpr (kScalesLr) {
+    fragment.load_lr_scales(arrays.job, arrays.job.first_element + access.first, Access::kStride);
+  }
+  fragment.template step<kScalesLr>(plan, uint32_t(access.first), Access::kStride,
+                                    {WarpShape<K>::kLanes});
   fragment.store(arrays, access, access);
   if constexpr (K::kBlockwise) {
     __syncwarp();  // every lane has read the old scales

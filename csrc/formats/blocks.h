@@ -103,7 +103,7 @@ class RootGrid {
 
 // `Lanes` joins the threads that hold one block between them; here one thread holds all of it.
 struct WholeBlock {
-  static FO_INLINE uint32_t largest(uint32_t value) { return value; }
+  FO_INLINE uint32_t largest(uint32_t value) const { return value; }
 };
 
 // Converts a block of all of a rule's moments. `Kinds` has their `count`, and bits for those that
@@ -140,23 +140,23 @@ struct Int8Codec {
   }
 
   // `count` is at most `Capacity`. It uses `values` as scratch space.
-  template <class Lanes, int Capacity, class Values, class Noise, class Code>
-  FO_INLINE void store(Values& values, LoopIndex count, Noise noise, Code* const* codes,
-                       float* scales) const {
+  template <int Capacity, class Lanes, class Values, class Noise, class Code>
+  FO_INLINE void store(Lanes lanes, Values& values, LoopIndex count, Noise noise,
+                       Code* const* codes, float* scales) const {
     uint32_t unit_codes[Capacity];
     FO_UNROLL_ON_GPU
     for (int k = 0; k < kinds.count; ++k) {
       const float* from = values[k];
       Code* to = codes[k];
       if (is_squared(k)) {
-        const SquareGrid grid = grid_for<Lanes>(from, count);
+        const SquareGrid grid = grid_for(lanes, from, count);
         scales[k] = grid.scale();
         uint32_t unused[Capacity];
         uint32_t* whole = k == units_moment() ? unit_codes : unused;
         FO_INDEPENDENT
         for (LoopIndex i = 0; i < count; ++i) to[i] = whole[i] = grid.encode(from[i], noise(k, i));
       } else if (is_root(k)) {
-        const RootGrid grid = RootGrid::reaching(finite_peak<Lanes>(from, count));
+        const RootGrid grid = RootGrid::reaching(finite_peak(lanes, from, count));
         scales[k] = grid.scale();
         FO_INDEPENDENT
         for (LoopIndex i = 0; i < count; ++i) to[i] = grid.encode(from[i], noise(k, i));
@@ -180,7 +180,7 @@ struct Int8Codec {
         peak = larger(peak, bits_of(fabsf(own[i])));
       }
       // Just over 1/127, so that rounding cannot reach 128. The floor keeps the inverse finite.
-      scales[k] = larger(float_of(Lanes::largest(peak)), 0x1p-80f) * (1 / 126.99f);
+      scales[k] = larger(float_of(lanes.largest(peak)), 0x1p-80f) * (1 / 126.99f);
       const float to_fixed_point = 0x1p15f / scales[k];
       FO_INDEPENDENT
       for (LoopIndex i = 0; i < count; ++i) {
@@ -203,18 +203,18 @@ struct Int8Codec {
   }
 
   template <class Lanes>
-  static FO_INLINE float finite_peak(const float* values, LoopIndex count) {
+  static FO_INLINE float finite_peak(Lanes lanes, const float* values, LoopIndex count) {
     uint32_t peak = 0;
     FO_INDEPENDENT
     for (LoopIndex i = 0; i < count; ++i) {
       const float size = fabsf(values[i]);
       peak = larger(peak, bits_of(size < INFINITY ? size : 0.0f));
     }
-    return float_of(Lanes::largest(peak));
+    return float_of(lanes.largest(peak));
   }
 
   template <class Lanes>
-  static FO_INLINE SquareGrid grid_for(const float* values, LoopIndex count) {
+  static FO_INLINE SquareGrid grid_for(Lanes lanes, const float* values, LoopIndex count) {
     // Each offset wraps what must not count out of the way: infinity and NaN for the
     // largest value, zero for the smallest.
     constexpr uint32_t kToSign = 0x80000000u - SquareGrid::kInfinity;
@@ -225,7 +225,7 @@ struct Int8Codec {
       high = larger(high, int32_t(bits_of(values[i]) + kToSign));
       low = smaller(low, bits_of(values[i]) - 1);
     }
-    return SquareGrid::spanning(~Lanes::largest(~low), Lanes::largest(uint32_t(high)) - kToSign);
+    return SquareGrid::spanning(~lanes.largest(~low), lanes.largest(uint32_t(high)) - kToSign);
   }
 };
 

@@ -57,7 +57,7 @@ using UsualFormats = ExactFormats::With<
     Format<StochasticBFloat16, StochasticBFloat16, BFloat16>,
     Format<MasterBFloat16,     Float32,            BFloat16>>;
 
-using RowFormats = UsualFormats::With<
+using AllFormats = UsualFormats::With<
     Format<Float16,            Float16,            Float16>,
     Format<Float16,            Float32,            Float16>,
     Format<StochasticFloat16,  StochasticFloat16,  Float16>,
@@ -67,9 +67,7 @@ using RowFormats = UsualFormats::With<
     Format<StochasticBFloat16, Float32,            BFloat16>,
     Format<Float32,            StochasticBFloat16, BFloat16>,
     Format<BFloat16,           StochasticBFloat16, BFloat16>,
-    Format<MasterBFloat16,     StochasticBFloat16, BFloat16>>;
-
-using DenseFormats = RowFormats::With<
+    Format<MasterBFloat16,     StochasticBFloat16, BFloat16>,
     Format<Float32,            Int8Blocks,         Float32>,
     Format<BFloat16,           Int8Blocks,         BFloat16>,
     Format<StochasticBFloat16, Int8Blocks,         BFloat16>,
@@ -78,8 +76,8 @@ using DenseFormats = RowFormats::With<
 
 // These add a float32 copy of a 16-bit weight, beside 16-bit gradients and states.
 using FormatsWithWideWeights =
-    DenseFormats::With<Format<Float32, Float16, Float16>, Format<Float32, BFloat16, BFloat16>,
-                       Format<Float32, StochasticFloat16, Float16>>;
+    AllFormats::With<Format<Float32, Float16, Float16>, Format<Float32, BFloat16, BFloat16>,
+                     Format<Float32, StochasticFloat16, Float16>>;
 
 // The same pairs, for a stage that sees each through `Adapt`. Equal results share a kernel.
 template <class List, template <class> class Adapt>

@@ -65,11 +65,11 @@ bool is_capturing([[maybe_unused]] Device device) {
 }
 
 Workspace step_workspace([[maybe_unused]] Device device, [[maybe_unused]] size_t most_jobs,
-                         [[maybe_unused]] int64_t measured, [[maybe_unused]] bool states_travel) {
+                         [[maybe_unused]] int64_t measured, [[maybe_unused]] bool some_travel) {
 #ifdef CUDA_KERNEL
   if (!device.is_cpu()) {
     return {allocate_bytes(cuda::step_workspace_bytes(most_jobs, measured), device),
-            states_travel ? allocate_bytes(cuda::slots_bytes(), device) : nullptr};
+            some_travel ? allocate_bytes(cuda::slots_bytes(), device) : nullptr};
   }
 #endif
   return {};
@@ -81,7 +81,8 @@ void run_batch(Device device, Batch& batch, const Controls& controls,
 #ifdef CUDA_KERNEL
   on_gpu(device, [&] {
     const cuda::Queue queue{current_stream(device), data_of(workspace.table)};
-    if (std::ranges::none_of(batch.jobs, &Job::state_on_host)) {
+    const auto is_offloaded = [](const Job& job) { return job.state_on_host || job.grad_on_host; };
+    if (std::ranges::none_of(batch.jobs, is_offloaded)) {
       return cuda::step(batch, controls, queue);
     }
     void* slots = workspace.slots ? data_of(workspace.slots) : nullptr;
@@ -122,10 +123,12 @@ void run_symmetric([[maybe_unused]] Device gpu, [[maybe_unused]] const Symmetric
 #endif
 }
 
-void pin([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory,
-         [[maybe_unused]] int64_t bytes) {
+void* pin([[maybe_unused]] Device gpu, [[maybe_unused]] void* memory,
+          [[maybe_unused]] int64_t bytes) {
 #ifdef CUDA_KERNEL
-  on_gpu(gpu, [&] { return cuda::pin(memory, bytes); });
+  void* on_device = nullptr;
+  on_gpu(gpu, [&] { return cuda::pin(memory, bytes, on_device); });
+  return on_device;
 #else
   throw Error{"this build has no CUDA kernels"};
 #endif

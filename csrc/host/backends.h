@@ -13,11 +13,11 @@ void require_backend(Device device);
 // Whether work for the device is being recorded into a CUDA graph.
 bool is_capturing(Device device);
 
-// What a GPU's step needs beside its tensors. The slots are for states that travel.
+// What a GPU's step needs beside its tensors. The slots are for jobs that travel.
 struct Workspace {
   Handle table, slots;
 };
-Workspace step_workspace(Device device, size_t most_jobs, int64_t measured, bool states_travel);
+Workspace step_workspace(Device device, size_t most_jobs, int64_t measured, bool some_travel);
 
 void run_batch(Device device, Batch& batch, const Controls& controls, const Workspace& workspace);
 
@@ -32,8 +32,9 @@ void run_matrices(Device device, const MatrixBatch& matrices, const MatrixOffset
 
 void run_symmetric(Device gpu, const SymmetricProduct& product);
 
-// Lets a GPU's kernels step a state in host memory. Unpinning waits for that GPU.
-void pin(Device gpu, void* memory, int64_t bytes);
+// Lets a GPU's kernels reach host memory, at the address that it gives. Unpinning waits for that
+// GPU.
+void* pin(Device gpu, void* memory, int64_t bytes);
 void unpin(Device gpu, void* memory);
 bool is_pinned(Device gpu, const Tensor& tensor);
 

@@ -7,7 +7,8 @@
 namespace fused_optim::host {
 
 void convert_blocks(const Declaration& rule, uint32_t moments, const Object& values,
-                    const Object& codes, const Object& scales, int64_t block_size, bool packs) {
+                    const Object& codes, const Object& scales, int64_t block_size, int64_t width,
+                    bool packs) {
   expect_in_range(block_size, {"block_size"}, {1, kBlockSize + 1, "at most a block"});
   const MomentKinds kinds = moment_kinds(rule.info.states, moments);
   Claims claims(true);
@@ -23,8 +24,10 @@ void convert_blocks(const Declaration& rule, uint32_t moments, const Object& val
     }
     return static_cast<void*>(tensor.data);
   };
-  cpu::BlockArrays arrays{first.numel, block_size, {}, {}, {}};
-  const int64_t blocks = ceil_div(arrays.size, block_size);
+  if (first.numel == 0) return;
+  if (width < 1 || first.numel % width != 0) first.label.refuse("whole rows", first.shape());
+  cpu::BlockArrays arrays{first.numel, block_size, width, {}, {}, {}};
+  const int64_t blocks = arrays.size / width * ceil_div(width, block_size);
   for (int k = 0; k < kinds.count; ++k) {
     arrays.values[k] = static_cast<float*>(flat(values[k], "values", kTorch.float32, arrays.size));
     arrays.codes[k] = static_cast<uint8_t*>(flat(codes[k], "codes", kTorch.int8, arrays.size));

@@ -98,22 +98,24 @@ Object describe(const DeclaredOption& option) {
 }
 
 Object describe(const DeclaredState& state) {
-  constexpr const char* kExtents[] = {"element",    "row",           "tensor", "all",
-                                      "matrix row", "matrix column", "vector"};
+  constexpr const char* kExtents[] = {"element", "row",        "tensor",        "long side",
+                                      "all",     "matrix row", "matrix column", "vector"};
   constexpr const char* kKinds[] = {"signed", "normalized", "squared", "weight",  "scalar",
                                     "count",  "low bits",   "average", "factored"};
   const Object start = state.start.is_the_weight ? Object() : Object::of("d", state.start.value);
-  return Object::of("sssOsssiss", state.key, kExtents[state.extent], kKinds[state.kind],
-                    start.raw(), state.start.every, state.when.option, state.when.choice,
-                    state.condition.choice == 0, state.codes.text.c_str(),
+  return Object::of("sssOsssiiss", state.key, kExtents[state.extent], kKinds[state.kind],
+                    start.raw(), state.start.key, state.when.option, state.when.choice,
+                    state.condition.choice == 0, state.when.or_present, state.codes.text.c_str(),
                     state.scales.text.c_str());
 }
 
 Object describe(const Declaration& rule) {
   constexpr const char* kStages[] = {"factor", "measure", "factor", "external", "apply"};
+  constexpr const char* kTraversals[] = {"dense", "dense or rows", "rows"};
   const auto each = [](const auto& item) { return describe(item); };
   const Object otherwise = rule.otherwise ? describe(*rule.otherwise) : Object();
-  return Object::of("sissOOsO", rule.info.name, rule.info.by_rows, kStages[rule.first_stage()],
+  return Object::of("ssissOOsO", rule.info.name, kTraversals[int(rule.info.traversal)],
+                    rule.info.scales_lr, kStages[rule.first_stage()],
                     rule.info.stages[0].when.option, Object::tuple(rule.options, each).raw(),
                     Object::tuple(rule.states, each).raw(), rule.info.only_with, otherwise.raw());
 }

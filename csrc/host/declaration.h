@@ -47,6 +47,7 @@ struct Declaration {
   std::unique_ptr<Declaration> otherwise;
 
   Stage::Kind first_stage() const { return info.stages[0].kind; }
+  bool goes_by_rows() const { return info.traversal == Traversal::kRows; }
   bool is_factored() const { return first_stage() == Stage::kFactorFirst; }
   const DeclaredState& residual() const { return states[states.size() - 2]; }
   const DeclaredState& average() const { return states.back(); }

@@ -81,20 +81,21 @@ Object check_group(const Object& arguments) {
   return Object::none();
 }
 
-// (rule, a bit for each of its moments that is there, values, codes, scales, block_size, packs) ->
-// None
+// (rule, a bit for each of its moments that is there, values, codes, scales, block_size, width,
+// packs) -> None
 Object convert(const Object& arguments) {
   convert_blocks(*find_rule(arguments[0].str()), uint32_t(arguments[1].integer()), arguments[2],
-                 arguments[3], arguments[4], arguments[5].integer(), arguments[6].is_true());
+                 arguments[3], arguments[4], arguments[5].integer(), arguments[6].integer(),
+                 arguments[7].is_true());
   return Object::none();
 }
 
-// (directions, offsets, batch, sums, scaling, goes_in) -> None
+// (directions, offsets, batch, sums, scaling, factors or None, goes_in) -> None
 Object move(const Object& arguments) {
   const Object scaling = arguments[4];
   move_matrices(arguments[0], arguments[1], arguments[2], arguments[3],
                 {scaling[0].real(), scaling[1].real(), scaling[2].real(), scaling[3].real()},
-                arguments[5].is_true());
+                arguments[5], arguments[6].is_true());
   return Object::none();
 }
 
@@ -107,11 +108,10 @@ Object multiply(const Object& arguments) {
 
 Device gpu_at(const Object& index) { return {kTorch.cuda, int32_t(index.integer())}; }
 
-// (index of the GPU, address, bytes) -> None
+// (index of the GPU, address, bytes) -> the GPU's address for them
 Object pin_memory(const Object& arguments) {
-  pin(gpu_at(arguments[0]), reinterpret_cast<void*>(arguments[1].integer()),
-      arguments[2].integer());
-  return Object::none();
+  void* memory = reinterpret_cast<void*>(arguments[1].integer());
+  return Object::of("L", (long long)pin(gpu_at(arguments[0]), memory, arguments[2].integer()));
 }
 
 // (index of the GPU, address) -> None

@@ -72,8 +72,29 @@ bool Group::holds(Condition condition) const {
   return is_optional ? !given.is_absent : given.may_be_nonzero();
 }
 
+void Group::expect_to_suit_sparse(const Label& label) const {
+  const auto refuse = [&](const std::string& option) {
+    label.refuse("a dense tensor beside " + option, "a sparse one");
+  };
+  if (rule->goes_by_rows()) return;
+  if (rule->info.traversal == Traversal::kDense) {
+    label.refuse("a dense tensor", "a sparse one; SelectiveAdam, Adagrad and SGD step those");
+  }
+  for (const std::string_view key : rule->info.not_with_sparse) {
+    const auto option = std::ranges::find(rule->options, key, &Option::key);
+    if (options[option - rule->options.begin()].may_be_nonzero()) refuse(option->label);
+  }
+  if (averages) refuse("ema_decay");
+  for (size_t k = 0; k < rule->states.size(); ++k) {
+    const bool is_packed =
+        rule->states[k].is_moment() && precision.state_dtype == StateDtype::kInt8;
+    if (is_packed && states >> k & 1) refuse("state_dtype=torch.int8, whose blocks cross rows");
+  }
+}
+
 const Group& GroupReader::read(const Object& dict, const Label& blank) {
-  static const Name kSeed("seed"), kLrScale("lr_scale"), kOffload("offload");
+  static const Name kSeed("seed"), kLrScale("lr_scale"), kOffload("offload"),
+      kOffloadGradients("offload_gradients");
   if (!dict.is_a(&PyDict_Type)) Label{"group"}.refuse("a dict", dict.type_name(), PyExc_TypeError);
   choose_rule(dict, blank);
   const Declaration& rule = *last_.rule;
@@ -86,14 +107,19 @@ const Group& GroupReader::read(const Object& dict, const Label& blank) {
   const Object seed = dict.find(kSeed);
   last_.seed = seed ? seed.integer() : 0;
   last_.offloads = is_turned_on(dict, kOffload, blank);
+  last_.offloads_gradients = is_turned_on(dict, kOffloadGradients, blank);
   last_.averages = last_.holds(rule.average().condition);
   last_.precision = {Rounding(last_.options[kRounding].value) == Rounding::kStochastic,
                      last_.is_on(kMasterWeights), StateDtype(last_.options[kStateDtype].value)};
   last_.states = 0;
-  for (size_t k = 0; k < rule.states.size(); ++k)
-    last_.states |= last_.holds(rule.states[k].condition) << k;
+  last_.has_row_states = false;
+  for (size_t k = 0; k < rule.states.size(); ++k) {
+    if (!last_.holds(rule.states[k].condition)) continue;
+    last_.states |= 1u << k;
+    last_.has_row_states |= rule.states[k].extent == kPerRow;
+  }
   last_.first_stage = last_.holds(rule.has_first_stage) ? rule.first_stage() : Stage::kApply;
-  if (rule.info.by_rows) {
+  if (rule.info.scales_lr) {
     // timm's schedulers keep a number under this key, and apply it themselves.
     const Object scale = dict.find(kLrScale);
     last_.lr_scale = is_tensor(scale) ? scale : Object();
@@ -115,11 +141,13 @@ void GroupReader::choose_rule(const Object& dict, const Label& blank) {
 
 void GroupReader::refuse_what_is_not_built(const Object& dict, const Label& blank) const {
   const Declaration& rule = *last_.rule;
-  static const std::string kForDenseRules[] = {"ema_decay", "offload", "state_dtype=torch.int8"};
-  const bool are_on[] = {last_.averages, last_.offloads,
-                         last_.precision.state_dtype == StateDtype::kInt8};
-  for (size_t i = 0; rule.info.by_rows && i < std::size(are_on); ++i) {
-    if (are_on[i]) refuse_not_built(labelled(blank, kForDenseRules[i]), rule.info.name);
+  static const std::string kAverages = "ema_decay", kGradients = "offload_gradients";
+  if (last_.averages && (rule.goes_by_rows() || last_.has_row_states)) {
+    refuse_not_built(labelled(blank, kAverages),
+                     rule.goes_by_rows() ? rule.info.name : "a state for each row");
+  }
+  if (last_.offloads_gradients && rule.goes_by_rows()) {
+    refuse_not_built(labelled(blank, kGradients), rule.info.name);
   }
   // Rounding a block anew would move the elements that are to stay.
   if (last_.precision.state_dtype == StateDtype::kInt8 && rule.skips_with &&

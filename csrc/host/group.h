@@ -18,6 +18,8 @@ struct Group {
   bool is_on(SharedOption option) const { return options[option].may_be_nonzero(); }
   bool needs_norm() const { return is_on(kMaxGradNorm) || is_on(kSkipNonfinite); }
   bool holds(Condition condition) const;
+  // Refuses a sparse gradient, unless the rule and its options can step one.
+  void expect_to_suit_sparse(const Label& label) const;
 
   Settings settings_on(Device device, Staging& staging) const;
 
@@ -29,7 +31,8 @@ struct Group {
   uint32_t states = 0;  // a bit for each of the rule's that is in use
   Stage::Kind first_stage{};
   bool averages = false;
-  bool offloads = false;
+  bool offloads = false, offloads_gradients = false;
+  bool has_row_states = false;
   Object lr_scale;
 };
 

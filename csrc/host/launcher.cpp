@@ -20,7 +20,7 @@ bool Launcher::has_batch_for(KernelId kernel) const {
 
 void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
                    std::vector<ArrayCopy>& copies, size_t more) {
-  states_travel_ |= job.state_travels;
+  some_travel_ |= job.travels;
   if (!copies.empty()) {
     const int64_t bytes = bytes_of(copies);
     buffer_bytes_ = std::max(buffer_bytes_, bytes);
@@ -39,7 +39,7 @@ void Launcher::add(KernelId kernel, const Job& job, const Settings* settings,
 }
 
 void Launcher::reserve(const Job& job, const std::vector<ArrayCopy>& copies, bool is_measured) {
-  states_travel_ |= job.state_travels;
+  some_travel_ |= job.travels;
   if (is_measured) measured_elements_ += job.size;
   ++reserved_jobs_;
   buffer_bytes_ = std::max(buffer_bytes_, bytes_of(copies));
@@ -48,7 +48,7 @@ void Launcher::reserve(const Job& job, const std::vector<ArrayCopy>& copies, boo
 void Launcher::allocate() {
   size_t most_jobs = std::max(copied_.size(), reserved_jobs_);
   for (const Batch& batch : batches_) most_jobs = std::max(most_jobs, batch.jobs.size());
-  workspace_ = step_workspace(device, most_jobs, measured_elements_, states_travel_);
+  workspace_ = step_workspace(device, most_jobs, measured_elements_, some_travel_);
   if (buffer_bytes_ > 0) buffer_ = allocate_bytes(buffer_bytes_, device);
 }
 

@@ -50,7 +50,7 @@ class Launcher {
   size_t reserved_jobs_ = 0;
   int64_t measured_elements_ = 0;
   int64_t buffer_bytes_ = 0;
-  bool states_travel_ = false;
+  bool some_travel_ = false;
   Workspace workspace_;
   Handle buffer_;
 };

@@ -6,7 +6,8 @@
 namespace fused_optim::host {
 
 void move_matrices(const Object& directions, const Object& offsets, const Object& batch,
-                   const Object& sums, const MatrixScaling& scaling, bool goes_in) {
+                   const Object& sums, const MatrixScaling& scaling, const Object& factors,
+                   bool goes_in) {
   Claims claims(true);
   const Tensor& matrices = claims.claim(batch, {"batch"}, true);
   const Tensor& flat = claims.claim(directions, {"directions"}, true);
@@ -16,6 +17,17 @@ void move_matrices(const Object& directions, const Object& offsets, const Object
   matrices.expect_room(is_half ? kTorch.float16 : kTorch.float32, matrices.device, 1);
   room.expect_room(kTorch.float64, matrices.device, count * kMostMatrixParts);
 
+  LineFactors of_lines;
+  if (factors) {
+    if (matrices.dim != 3 || matrices.sizes[0] != count) {
+      matrices.label.refuse("a matrix for each offset", matrices.shape());
+    }
+    const Tensor& own = claims.claim(factors, {"factors"}, false);
+    of_lines = {reinterpret_cast<const float*>(own.data), matrices.sizes[1], matrices.sizes[2]};
+    own.expect_room(kTorch.float32, matrices.device,
+                    count * larger(of_lines.height, of_lines.width));
+  }
+
   MatrixOffsets places(count);
   for (int64_t i = 0; i < count; ++i) {
     places[i] = offsets[i].integer();
@@ -24,7 +36,7 @@ void move_matrices(const Object& directions, const Object& offsets, const Object
   const WithoutLock unlocked;
   run_matrices(matrices.device,
                {reinterpret_cast<uint16_t*>(flat.data), matrices.data, is_half,
-                reinterpret_cast<double*>(room.data), size, scaling},
+                reinterpret_cast<double*>(room.data), size, scaling, of_lines},
                places, goes_in);
 }
 

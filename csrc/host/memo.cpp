@@ -46,9 +46,10 @@ Memo::Circumstances Memo::circumstances_of(const Parameter& parameter) const {
   for (const int option : {group.rule->slot, int(group.states), int(group.precision.state_dtype)}) {
     options = options << 16 | option;
   }
-  for (const bool option : {group.offloads, group.precision.is_stochastic, request_.unscales,
-                            request_.allows_narrow_states, request_.has_counters(),
-                            parameter.grad && parameter.grad->lazy}) {
+  for (const bool option :
+       {group.offloads, group.offloads_gradients, bool(group.lr_scale), bool(parameter.rows),
+        group.precision.is_stochastic, request_.unscales, request_.allows_narrow_states,
+        request_.has_counters(), parameter.grad && parameter.grad->lazy}) {
     options = options << 1 | option;
   }
   if (!parameter.grad) return {options, group.seed, uint64_t(parameter.position), ~0ull, 0};

@@ -121,11 +121,10 @@ bool Request::take_shards(Object& param, Object& grad) {
 void Request::add_parameter(int64_t position, const Group& group, Object param, Object grad) {
   const Label name = label("grad", position);
   TensorObject tensor = claims.expect(std::move(grad), name);
-  const Object mask = rule.info.by_rows ? mask_of(position, group) : Object();
+  const Object mask = rule.goes_by_rows() ? mask_of(position, group) : Object();
   const Label owner = label("param", position);
   if (is_sparse(tensor)) {
-    if (!rule.info.by_rows)
-      name.refuse("a dense tensor", "a sparse one; SelectiveAdam steps those");
+    group.expect_to_suit_sparse(name);
     if (mask.raw() != &_Py_TrueStruct) {
       const auto [rows, values] =
           row_gradients_.of_sparse(tensor.object(), mask, mask && measures(), name, owner);
@@ -139,9 +138,11 @@ void Request::add_parameter(int64_t position, const Group& group, Object param, 
   if (held->lazy && !(unscales && held->data)) {
     held = &claims.hold(TensorObject(held->source.object().call(names().clone)), name);
   }
-  const Rows* rows = rule.info.by_rows
-                         ? &rows_.emplace_back(row_gradients_.of_dense(*held, mask, owner))
-                         : nullptr;
+  const Rows* rows = nullptr;
+  if (rule.goes_by_rows() || group.has_row_states) {
+    const Object visible = rule.goes_by_rows() ? mask : Object::borrowed(&_Py_TrueStruct);
+    rows = &rows_.emplace_back(row_gradients_.of_dense(*held, visible, owner));
+  }
   parameters.push_back({position, group, std::move(param), held, rows});
 }
 
@@ -165,7 +166,8 @@ void Request::measure() {
   for (const Parameter& parameter : parameters) {
     if (!parameter.grad) continue;
     grads.push_back(parameter.grad);
-    if (parameter.rows) masks.push_back(parameter.rows->is_sparse ? nullptr : parameter.rows->mask);
+    if (rule.goes_by_rows())
+      masks.push_back(parameter.rows->is_sparse ? nullptr : parameter.rows->mask);
   }
   norm_ = measure_norm(grads, grad_scale, masks);
   grad_norm = read_number(norm_, {"grad_norm"}, nullptr, claims);

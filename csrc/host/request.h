@@ -18,7 +18,7 @@ struct Parameter {
   const Group& group;
   Object param;
   const Tensor* grad;  // of a sparse one, its rows; null if the parameter is idle
-  const Rows* rows;    // null unless the rule goes by rows
+  const Rows* rows;    // null unless it is stepped by rows
 
   // The row traversal runs all of its stages itself.
   Stage::Kind first_stage() const { return grad && !rows ? group.first_stage : Stage::kApply; }

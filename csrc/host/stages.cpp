@@ -34,7 +34,7 @@ bool is_line_moment(int array) { return array >= kLineMoment && array < kFactors
 Order as_summing_stage(const Order& whole, const Stage& stage, bool advances_factors) {
   Order own = as_earlier_stage(whole, stage.kind);
   own.kernel.advances_factors = advances_factors;
-  own.job.state_travels = false;  // it is only read, so the kernel takes it where it lies
+  own.job.travels = false;  // it is only read, so the kernel takes it where it lies
   if (stage.reads != Stage::kEverything) {
     own.kernel.moments = 0;
     own.job.format.state = StorageId::kFloat32;
@@ -100,6 +100,7 @@ void Stages::add_external(const Parameter& parameter, Order&& whole) {
   direct.job.format.weight = apply.job.grad_storage = StorageId::kBFloat16;
   apply.job.format = apply.kernel.format;
   apply.job.has_direction = true;
+  apply.job.grad_on_host = false;
   for (int array = 0; array <= kCopy; ++array) {
     waiting.halves[!half_of(array)].job.arrays[array] = nullptr;
   }

@@ -9,7 +9,7 @@
 namespace fused_optim::host {
 namespace {
 
-// The kernel reaches shorter offloaded states where they lie, since a copy has a fixed cost.
+// The kernel reaches shorter offloaded arrays where they lie, since a copy has a fixed cost.
 constexpr int64_t kShortestTraveller = 1 << 17;
 
 // The order of the weights if they are dense, or else that of their first moment.
@@ -73,7 +73,10 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
   draft.job.size = param.numel * (param.is_complex() ? 2 : 1);
   draft.job.aligned = true;
   draft.job.state_on_host = parameter.group.offloads && !param.device.is_cpu();
-  draft.job.state_travels = draft.job.state_on_host && draft.job.size >= kShortestTraveller;
+  draft.job.grad_on_host = parameter.group.offloads_gradients && !param.device.is_cpu();
+  // The row traversal reaches only the visible rows, where they lie.
+  draft.job.travels = (draft.job.state_on_host || draft.job.grad_on_host) && !parameter.rows &&
+                      draft.job.size >= kShortestTraveller;
   draft.job.is_idle = !parameter.grad;
   draft.job.stage = Stage::kApply;
   draft.job.ends_step = !draft.job.is_idle;
@@ -87,15 +90,16 @@ void Step::add_parameter(const Parameter& parameter, size_t more) {
   }
   if (request_.rehearses) return;
   if (parameter.grad) add_grad(draft);
-  if (rule_.info.by_rows && !draft.copies.empty()) leave_views_in_place(draft);
+  if (parameter.rows && !draft.copies.empty()) leave_views_in_place(draft);
   if (draft.kernel.format.draws_noise()) {
     draft.job.noise_stream = mix64(mix64(parameter.group.seed) + request_.noise_id());
   }
   const bool is_external = parameter.first_stage() == Stage::kExternal;
   const bool needs_copies = !draft.copies.empty() || (is_external && draft.strides);
   const bool has_own_counter = draft.job.counts_steps || draft.job.step_source != Source::kValue;
-  // Copies and masks are made anew at every step, and a step that is given may differ.
-  if (!needs_copies && !rule_.info.by_rows && request_.has_counters() && has_own_counter) {
+  // Copies, masks and rates are made anew at every step, and a step that is given may differ.
+  if (!needs_copies && !parameter.rows && !parameter.group.lr_scale && request_.has_counters() &&
+      has_own_counter) {
     memo_.add(parameter, {param.device, draft.kernel, draft.job}, draft.block_layout);
   }
   stages_.add(parameter,
@@ -112,8 +116,9 @@ void Step::add_states(Draft& draft) {
   draft.job.is_idle ? add_idle_weights(draft) : add_weights_and_moments(draft);
   draft.job.format = draft.kernel.format;
   if (!draft.work.launcher.has_batch_for(draft.kernel)) expect_built(draft.kernel, draft.param);
+  if (draft.parameter.rows) add_rows(draft);
+  if (group.lr_scale && !draft.job.is_idle) add_lr_scale(draft, group.lr_scale);
   if (draft.kernel.format.state == StorageId::kInt8Blocks) add_scales(draft);
-  if (rule_.info.by_rows) add_rows(draft);
   if (rule_.is_factored() && !draft.job.is_idle) add_factored_moments(draft);
 
   const std::vector<DeclaredState>& states = group.rule->states;
@@ -138,15 +143,19 @@ void Step::add_weights_and_moments(Draft& draft) {
   const bool packed = group.precision.state_dtype == StateDtype::kInt8;
   KernelId& kernel = draft.kernel =
       without_moments(group.rule->slot, weight_storage(param, group.precision));
+  kernel.by_rows = draft.parameter.rows;
 
   const Tensor* moments[kMostMoments] = {};
   bool mixed = false;
   for (size_t index = 0; index < group.rule->states.size(); ++index) {
     const DeclaredState& state = group.rule->states[index];
-    if (!state.is_moment() || !(group.states >> index & 1)) continue;
+    const Name& key = packed ? state.codes : state.values;
+    const bool is_used =
+        group.states >> index & 1 || (state.when.or_present && request_.state(key));
+    if (!state.is_moment() || !is_used) continue;
     const int k = kernel.moment_count();
     kernel.moments |= 1u << (state.array - kMoment);
-    moments[k] = &claim_state(draft, packed ? state.codes : state.values);
+    moments[k] = &claim_state(draft, key);
     moments[k]->expect_shape_of(param);
     // Whoever put it there believes that it is stepped.
     if (packed) expect_no_state(draft, state.values, "none beside 8-bit states");
@@ -157,21 +166,23 @@ void Step::add_weights_and_moments(Draft& draft) {
   // A kernel has one state format, so 16-bit moments beside float32 ones are widened for the step.
   if (mixed) kernel.format.state = StorageId::kFloat32;
 
-  if (kernel.format.state == StorageId::kInt8Blocks) {
-    draft.strides = block_order(draft);
-    if (draft.strides && rule_.is_factored()) {
-      draft.block_layout->label.refuse("blocks that run along the rows", "another order");
-    }
-  } else if (rule_.is_factored()) {
-    draft.strides = nullptr;  // an element's place tells its row and column
-  } else if (!(rule_.info.by_rows && (draft.parameter.rows->is_sparse || group.lr_scale))) {
-    // The rows of a sparse gradient are contiguous, and so is `lr_scale`.
-    draft.strides = visiting_order(param, moments[0], rule_.info.by_rows);
-  }
+  choose_order(draft, moments[0]);
   place(draft, kWeight, param, draft.strides, param.dtype);
   for (int k = 0; k < kernel.moment_count(); ++k) {
     const int32_t dtype = mixed ? widened_dtype(param) : moments[k]->dtype;
     place(draft, kMoment + k, *moments[k], draft.strides, dtype);
+  }
+}
+
+void Step::choose_order(Draft& draft, const Tensor* moment) {
+  const Rows* rows = draft.parameter.rows;
+  // In these cases an element's place tells its row and column.
+  const bool is_row_major =
+      rule_.is_factored() || draft.parameter.group.lr_scale || (rows && rows->is_sparse);
+  if (draft.kernel.format.state != StorageId::kInt8Blocks) {
+    if (!is_row_major) draft.strides = visiting_order(draft.param, moment, rows);
+  } else if (!rows && (draft.strides = block_order(draft)) && is_row_major) {
+    draft.block_layout->label.refuse("blocks that run along the rows", "another order");
   }
 }
 
@@ -216,14 +227,20 @@ const int64_t* Step::block_order(Draft& draft) {
 }
 
 void Step::add_scales(Draft& draft) {
-  const int64_t blocks = ceil_div<int64_t>(draft.job.size, kBlockSize);
+  const Job& job = draft.job;
+  std::vector<int64_t> shape{ceil_div<int64_t>(job.size, kBlockSize)};
+  if (draft.parameter.rows) {
+    expect_whole_rows(draft, request_.label("state_dtype=torch.int8", draft.parameter.position));
+    shape = {job.rows, job.blocks_in_a_row()};
+  }
   int array = kScale;
   for (const DeclaredState& state : draft.parameter.group.rule->states) {
     if (!state.is_moment() || !(draft.kernel.moments >> (state.array - kMoment) & 1)) continue;
     const Tensor& scales = claim_state(draft, state.scales);
     scales.expect_dtype(kTorch.float32);
-    if (scales.dim != 1 || scales.numel != blocks) {
-      scales.label.refuse("shape " + shape_text(&blocks, 1), scales.shape());
+    const bool fits = std::ranges::equal(shape, std::span(scales.sizes, scales.dim));
+    if (!fits && (job.size > 0 || scales.numel > 0)) {
+      scales.label.refuse("shape " + shape_text(shape.data(), shape.size()), scales.shape());
     }
     place(draft, array++, scales, nullptr, scales.dtype);
   }
@@ -234,6 +251,7 @@ void Step::add_state(Draft& draft, const DeclaredState& state) {
   const Tensor& param = draft.param;
   const Tensor& tensor = claim_state(draft, state.values, state.extent == kPerElement);
   tensor.expect_dtype(dtype_for(state, param, draft.parameter.group.precision));
+  if (state.extent == kPerLongSide) return;
   if (state.kind == State::kLowBits) return add_residual(draft, tensor);
   if (state.extent == kPerElement) tensor.expect_shape_of(param);
   if (state.extent == kPerTensor) {
@@ -263,7 +281,7 @@ void Step::add_residual(Draft& draft, const Tensor& bytes) {
 void Step::add_grad(Draft& draft) {
   const Tensor& grad = request_.claims.claim(*draft.parameter.grad, request_.unscales);
   grad.expect_device(draft.param.device);
-  if (!rule_.info.by_rows) grad.expect_shape_of(draft.param);
+  if (!draft.parameter.rows) grad.expect_shape_of(draft.param);
   draft.job.grad_storage = grad_storage(grad, draft.param, draft.kernel);
   place(draft, kGrad, grad, draft.strides, grad.dtype, request_.unscales);
 }

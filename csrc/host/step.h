@@ -46,6 +46,7 @@ class Step {
   void add_states(Draft& draft);
   void add_weights_and_moments(Draft& draft);
   void add_idle_weights(Draft& draft);
+  void choose_order(Draft& draft, const Tensor* moment);
   void add_scales(Draft& draft);
   void add_state(Draft& draft, const DeclaredState& state);
   void add_residual(Draft& draft, const Tensor& bytes);

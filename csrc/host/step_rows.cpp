@@ -1,4 +1,4 @@
-// The parts of a step that only the row traversal has: its rows, their rates, and views in place.
+// The parts of a step that depend on rows: which are stepped, their rates, and views in place.
 #include <algorithm>
 #include <span>
 
@@ -31,12 +31,16 @@ void Step::add_rows(Draft& draft) {
     job.derives_mask = true;
     job.arrays[kMask] = staging_.zeroed_bytes(job.candidates, param.device);
   }
-  if (const Object& scale = draft.parameter.group.lr_scale) add_lr_scale(draft, scale);
 }
 
 void Step::add_lr_scale(Draft& draft, const Object& scale) {
   const Tensor& row = request_.spread_over_a_row(scale, draft.parameter);
-  expect_whole_rows(draft, row.label);
+  if (draft.parameter.rows) {
+    expect_whole_rows(draft, row.label);
+  } else {
+    draft.job.width = row.numel;
+    draft.job.aligned = false;  // see step_pack
+  }
   if (row.device.is_cpu()) refuse_if_capturing(draft.param.device, row);
   draft.job.arrays[kLrScale] =
       staging_.read(row, arithmetic_dtype(draft.param), draft.param.device);
@@ -64,13 +68,15 @@ void Step::leave_views_in_place(Draft& draft) {
     }
     return RowStrides{strides->row / 2, has_columns ? strides->column / 2 : 1};
   };
+  // The CPU takes a block of 8-bit states in one piece.
+  const bool is_packed = draft.kernel.format.state == StorageId::kInt8Blocks;
   // All `count` arrays that `belongs` accepts share their strides.
   const auto leave = [&](RowStrides& shared, int count, auto belongs) {
     std::optional<RowStrides> found;
     for (const ArrayCopy& copy : draft.copies) {
       if (!belongs(copy.array)) continue;
       const auto own = strides_of(copy);
-      if (!own || (found && *found != *own)) return;
+      if (!own || (found && *found != *own) || (is_packed && own->column != 1)) return;
       found = own, --count;
     }
     if (count != 0) return;

@@ -20,10 +20,11 @@ struct Adam : Cautious<Real> {
                                        on_off("cautious_decay"),
                                        on_off("amsgrad")};
   static constexpr std::array kStates{
-      State{"exp_avg", kPerElement, State::kSigned},
+      State{"exp_avg", kPerElement, State::kSigned, 0, kNeedsFirstMoment},
       State{"exp_avg_sq", kPerElement, State::kSquared},
       State{"max_exp_avg_sq", kPerElement, State::kSquared, 0, {"amsgrad"}}};
   static constexpr const char* kSkipsWith = "skip_zero_grads";
+  static constexpr bool kScalesLr = true;
   using FusedOnCpu = UsualFormats::With<Format<BFloat16, BFloat16, BFloat16>>;
 
   AdamStep<Real> adam;
@@ -37,23 +38,26 @@ struct Adam : Cautious<Real> {
         skips_zeros(skip_zero_grads),
         decays_cautiously(cautious_decay) {}
 
-  FO_INLINE void measure(Real* terms, Real g, Real p, Real m, Real, Real = 0) const {
+  FO_INLINE void measure(Real* terms, Real g, Real p, auto m, Real, Real = 0) const {
     const Real penalized = adam.with_penalty(g, p);
-    terms[0] = choose<Real>(skips(g), 0, this->is_kept(adam.first.add(m, penalized), penalized));
+    terms[0] =
+        choose<Real>(skips(g), 0, this->is_kept(adam.advance_first(penalized, m), penalized));
   }
 
-  FO_INLINE void apply(Real g, Real& p, Real& m, Real& v) const {
+  FO_INLINE void apply(Real g, Real& p, auto&& m, Real& v) const {
     g = adam.with_penalty(g, p);
-    adam.add_to_moments(g, m, v);
-    descend(g, p, m, v);
+    v = adam.second.add_square(v, g);
+    descend(g, p, adam.advance_first(g, m), v);
   }
 
-  FO_INLINE void apply(Real g, Real& p, Real& m, Real& v, Real& v_max) const {
+  FO_INLINE void apply(Real g, Real& p, auto&& m, Real& v, Real& v_max) const {
     g = adam.with_penalty(g, p);
-    adam.add_to_moments(g, m, v);
+    v = adam.second.add_square(v, g);
     v_max = v <= v_max ? v_max : v;  // a NaN wins, as in torch.maximum
-    descend(g, p, m, v_max);
+    descend(g, p, adam.advance_first(g, m), v_max);
   }
+
+  FO_INLINE void scale_lr(Real factor) { adam.scale_lr(factor); }
 
   FO_INLINE bool skips(Real g) const { return skips_zeros & (g == 0); }
 

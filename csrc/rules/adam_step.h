@@ -11,15 +11,19 @@
 
 namespace fused_optim {
 
+// With beta1 = 0, m is the gradient.
+constexpr When kNeedsFirstMoment{"betas", nullptr, true};
+
 template <class Real>
 struct AdamStep {
   MovingAverage<Real> first, second;
-  Real shrink, l2, step_size, root_scale, eps;
+  Real decay, shrink, l2, step_size, root_scale, eps;
 
   FO_INLINE AdamStep(Now now, double beta1, double beta2, double eps, double weight_decay,
                      bool decoupled)
       : first(beta1),
         second(beta2),
+        decay(decoupled ? now.lr * weight_decay : 0),
         shrink(decoupled ? 1 - now.lr * weight_decay : 1),
         l2(decoupled ? 0 : weight_decay),
         step_size(now.lr / bias_correction(log(beta1), now.step)),
@@ -27,6 +31,9 @@ struct AdamStep {
         eps(eps) {}
 
   FO_INLINE Real with_penalty(Real g, Real p) const { return l2 != 0 ? g + l2 * p : g; }
+
+  FO_INLINE Real advance_first(Real g, Real& m) const { return m = first.add(m, g); }
+  FO_INLINE Real advance_first(Real g, Absent) const { return g; }
 
   FO_INLINE void add_to_moments(Real g, Real& m, Real& v) const {
     m = first.add(m, g);
@@ -38,6 +45,12 @@ struct AdamStep {
   }
 
   FO_INLINE void descend(Real& p, Real m, Real v) const { p = p * shrink - update(m, v); }
+
+  // A factor of 1 changes no bit.
+  FO_INLINE void scale_lr(Real factor) {
+    step_size *= factor;
+    shrink = choose<Real>(factor == 0, 1, shrink + (1 - factor) * decay);
+  }
 };
 
 }  // namespace fused_optim

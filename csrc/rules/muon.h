@@ -31,10 +31,12 @@ struct AdamWBesideMuon : Rule {
 template <class Real>
 struct Muon : Rule {
   static constexpr const char* kName = "muon";
-  static constexpr std::array kOptions{number("momentum", kNonNegative), on_off("nesterov"),
-                                       number("weight_decay", kNonNegative),
-                                       on_off("cautious_decay")};
-  static constexpr std::array kStates{State{"momentum_buffer", kPerElement, State::kSigned}};
+  static constexpr std::array kOptions{
+      number("momentum", kNonNegative), on_off("nesterov"), number("weight_decay", kNonNegative),
+      on_off("cautious_decay"), optional_number("normuon_beta", kFraction)};
+  static constexpr std::array kStates{
+      State{"momentum_buffer", kPerElement, State::kSigned},
+      State{"second_momentum_buffer", kPerLongSide, State::kSquared, 0, {"normuon_beta"}}};
   static constexpr std::array kStages{Stage{Stage::kExternal}, Stage{Stage::kApply}};
   static constexpr const char* kOnlyWith = "use_muon";
   using Otherwise = AdamWBesideMuon;
@@ -43,7 +45,8 @@ struct Muon : Rule {
   Real lr, shrink;
   bool nesterov, decays_cautiously;
 
-  FO_INLINE Muon(Now now, double momentum, bool nesterov, double weight_decay, bool cautious_decay)
+  FO_INLINE Muon(Now now, double momentum, bool nesterov, double weight_decay, bool cautious_decay,
+                 double /*normuon_beta*/)
       : momentum(momentum),
         lr(now.lr),
         shrink(1 - now.lr * weight_decay),

@@ -59,9 +59,11 @@ constexpr Option fixed(const char* key, double value) {
 }
 
 // Holds while an option is on, is not zero, or has this choice. Without an option it always holds.
+// Of a sequence, the first number counts.
 struct When {
   const char* option = nullptr;
   const char* choice = nullptr;
+  bool or_present = false;  // a moment that exists is stepped whatever the option says
 };
 
 // For a state that only Python makes, and that no step sees.

@@ -11,7 +11,8 @@ enum Extent {
   kPerElement,
   kPerRow,  // along the first dimension
   kPerTensor,
-  kForAll,  // parameters; such a state is kept in the groups
+  kPerLongSide,  // of each of Muon's matrices; Python advances it between the stages
+  kForAll,       // parameters; such a state is kept in the groups
   // Of the matrices that the last two dimensions make up. A vector has the third in their place.
   kPerMatrixRow,
   kPerMatrixColumn,
@@ -20,11 +21,13 @@ enum Extent {
 
 // A state's first value.
 struct Start {
-  constexpr Start(double value = 0, bool is_the_weight = false, const char* every = nullptr)
-      : value(value), is_the_weight(is_the_weight), every(every) {}
+  constexpr Start(double value = 0, bool is_the_weight = false, const char* key = nullptr)
+      : value(value), is_the_weight(is_the_weight), key(key) {}
   double value;
   bool is_the_weight;
-  const char* every;  // if a group has n under this key, all but every nth element are infinite
+  // A group's number under this key replaces the value. For the weight it is an n, and all but
+  // every nth element are infinite.
+  const char* key;
 };
 constexpr Start kTheWeight{0, true};
 
@@ -94,6 +97,13 @@ struct Factoring {
   double decay, eps;
 };
 
+// Which elements a step visits.
+enum class Traversal {
+  kDense,
+  kDenseOrRows,  // by rows for a sparse gradient, or with a state for each row
+  kRows,
+};
+
 // Takes the place of a moment whose option is off, if a later one is in use.
 struct Absent {};
 template <class Moment>
@@ -125,11 +135,15 @@ struct Now {
 struct Rule {
   static constexpr std::array kStages{Stage{Stage::kApply}};
   static constexpr std::array<Sum, 0> kSums{};
-  using Formats = DenseFormats;
+  using Formats = AllFormats;
   // The CPU widens all other formats to float32 first, which costs no code, and in the
   // cache takes up to twice as long.
   using FusedOnCpu = ExactFormats;
-  static constexpr bool kByRows = false;
+  static constexpr Traversal kTraversal = Traversal::kDense;
+  // The options that would move the rows that a sparse gradient lacks.
+  static constexpr std::array<const char*, 0> kNotWithSparse{};
+  // Whether it has `scale_lr(factor)`, for a group's `lr_scale`.
+  static constexpr bool kScalesLr = false;
   // What clipping adds to the norm: this option, or else this number, as in clip_grad_norm_.
   static constexpr const char* kClipGuard = nullptr;
   static constexpr double kClipEps = 1e-6;

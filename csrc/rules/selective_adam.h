@@ -23,26 +23,25 @@ struct SelectiveAdam : Rule {
                                        choice("second_moment", {"per_element", "per_row"})};
   static constexpr When kHasRowSquares{"second_moment", "per_row"};
   static constexpr std::array kStates{
-      State{"exp_avg", kPerElement, State::kSigned},
+      State{"exp_avg", kPerElement, State::kSigned, 0, kNeedsFirstMoment},
       State{"exp_avg_sq", kPerElement, State::kSquared, 0, {"second_moment", "per_element"}},
       State{"exp_avg_sq", kPerRow, State::kSquared, 0, kHasRowSquares},
       State{"row_step", kPerRow, State::kCount, 0, {"bias_correction", "per_row"}}};
   static constexpr std::array kStages{Stage{Stage::kMeasure, kHasRowSquares}, Stage{Stage::kApply}};
   static constexpr std::array kSums{Sum{"squares", kPerRow}};
-  static constexpr bool kByRows = true;
-  using Formats = RowFormats;
+  static constexpr Traversal kTraversal = Traversal::kRows;
+  static constexpr bool kScalesLr = true;
   using FusedOnCpu = UsualFormats;
 
   AdamStep<Real> adam;
-  Real log_beta1, log_beta2, decay;
+  Real log_beta1, log_beta2;
   Real row_moment = 0;  // the traversal puts v here, if the row has only one
 
   FO_INLINE SelectiveAdam(Now now, double beta1, double beta2, double eps, double weight_decay,
                           bool decoupled, int which, int /*second_moment*/)
       : adam(now, beta1, beta2, eps, weight_decay, decoupled),
         log_beta1(log(beta1)),
-        log_beta2(log(beta2)),
-        decay(decoupled ? now.lr * weight_decay : 0) {
+        log_beta2(log(beta2)) {
     adam.root_scale = 1;
     adam.step_size = now.lr * (which == kGlobal ? correction(log(beta1), log(beta2), now.step) : 1);
   }
@@ -58,25 +57,22 @@ struct SelectiveAdam : Rule {
     v = adam.second.add(v, mean_square);
   }
 
-  FO_INLINE void apply(Real g, Real& p, Real& m, Real& v) const {
-    adam.add_to_moments(adam.with_penalty(g, p), m, v);
-    adam.descend(p, m, v);
+  FO_INLINE void apply(Real g, Real& p, auto&& m, Real& v) const {
+    g = adam.with_penalty(g, p);
+    v = adam.second.add_square(v, g);
+    adam.descend(p, adam.advance_first(g, m), v);
   }
 
-  FO_INLINE void apply(Real g, Real& p, Real& m) const {
-    m = adam.first.add(m, adam.with_penalty(g, p));
-    adam.descend(p, m, row_moment);
+  template <class First = Absent>
+  FO_INLINE void apply(Real g, Real& p, First&& m = {}) const {
+    adam.descend(p, adam.advance_first(adam.with_penalty(g, p), m), row_moment);
   }
 
   // For a row that counts its own steps.
   FO_INLINE Real row_correction(Real step) const { return correction(log_beta1, log_beta2, step); }
   FO_INLINE void correct_by(Real factor) { adam.step_size *= factor; }
 
-  // A factor of 1 changes no bit.
-  FO_INLINE void scale_lr(Real factor) {
-    adam.step_size *= factor;
-    adam.shrink = factor == 0 ? 1 : adam.shrink + (1 - factor) * decay;
-  }
+  FO_INLINE void scale_lr(Real factor) { adam.scale_lr(factor); }
 
  private:
   template <class T>

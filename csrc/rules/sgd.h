@@ -17,6 +17,8 @@ struct Sgd : Rule {
                                        number("weight_decay", kNonNegative), on_off("nesterov")};
   static constexpr std::array kStates{
       State{"momentum_buffer", kPerElement, State::kSigned, 0, {"momentum"}}};
+  static constexpr Traversal kTraversal = Traversal::kDenseOrRows;
+  static constexpr std::array kNotWithSparse{"momentum", "weight_decay"};
   using FusedOnCpu = UsualFormats;
 
   // These factors make the first step's buffer the gradient. A test for that in `apply` would be

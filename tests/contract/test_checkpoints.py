@@ -64,7 +64,7 @@ def test_an_optimizer_with_defaults_takes_the_options_of_a_file(device, row, dty
 @each(ALL)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
 def test_copies_continue_bit_for_bit(device, row, duplicate):
-    options = PRECISIONS["stochastic" if row.by_rows else "master_int8"]
+    options = PRECISIONS["master_int8"]
     original = trained(row, device, fused=True, **options)
     other = duplicate(original)
     assert other._step_supports_amp_scaling

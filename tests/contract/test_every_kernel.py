@@ -7,8 +7,8 @@ import torch
 from support import (
     BF16,
     FLOATS,
+    FORMATS,
     PRECISIONS,
-    ROW_FORMATS,
     assert_close,
     assert_same_bits,
     exact_weights,
@@ -46,7 +46,7 @@ def test_dense_and_norm_kernels_follow_the_cpu(row, dtype, options, ema_decay):
 
 
 ROW_SHAPES = [(131,), (131, 3), (131, 45), (131, 200), (131, 4099)]
-each_row_format = pytest.mark.parametrize(("dtype", "options"), ROW_FORMATS, ids=str)
+each_row_format = pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
 each_source = pytest.mark.parametrize("rows_from", ["mask", "gradient", "sparse gradient"])
 # Each ends where its buffer ends.
 VIEWS = {
@@ -76,9 +76,9 @@ def step_rows(pair, rows_from, scales_lr=False, **options):
         optimizers[-1].step(own_mask if rows_from == "mask" else None)
         assert_same_bits([param.detach()[~own_mask] for param in params], hidden)
     assert_close(*(exact_weights(optimizer) for optimizer in optimizers), 0.02)
-    for key in ("exp_avg", "exp_avg_sq"):
-        moments = [[entry[key] for entry in own.state.values()] for own in optimizers]
-        assert relative_error(*moments) < 0.01
+    for key in optimizers[0].state[pair[0][0]]:
+        states = [[entry[key] for entry in own.state.values()] for own in optimizers]
+        assert key == "residual" or relative_error(*states) < 0.01
     return optimizers
 
 
@@ -88,6 +88,39 @@ def step_rows(pair, rows_from, scales_lr=False, **options):
 def test_row_kernels_follow_the_cpu(per_row, rows_from, dtype, options):
     options = {**options, per_row: "per_row"} if per_row else options
     step_rows(on_both_devices(dtype, ROW_SHAPES), rows_from, **options)
+
+
+@each_row_format
+@pytest.mark.parametrize("second_moment", ["per_element", "per_row"])
+def test_offloaded_rows_without_a_first_moment_follow_the_cpu(second_moment, dtype, options):
+    more = {"second_moment": second_moment, "betas": (0.0, 0.9), "offload": True}
+    step_rows(on_both_devices(dtype, ROW_SHAPES), "mask", **more, **options)
+
+
+@each_row_format
+@pytest.mark.parametrize("kind", ["SGD", "per_element", "per_row"])
+def test_the_sparse_steps_of_dense_rules_follow_the_cpu(kind, dtype, options):
+    pair, hidden = on_both_devices(dtype, ROW_SHAPES), torch.arange(131) % 3 != 1
+    for params in pair:
+        for param in params:
+            param.grad[hidden] = 0
+            is_packed = kind == "per_element" and options.get("state_dtype") == torch.int8
+            param.grad = param.grad if is_packed else param.grad.to_sparse(1)
+        cls, own = (optim.SGD, {}) if kind == "SGD" else (optim.Adagrad, {"second_moment": kind})
+        cls(params, 0.2, **own, **options).step()
+    assert_close(*pair, 0.02)
+
+
+@each_row_format
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("beta1", [0.0, 0.9])
+def test_dense_lr_scale_follows_the_cpu(beta1, amsgrad, dtype, options):
+    pair = on_both_devices(dtype, ROW_SHAPES)
+    scales = [torch.rand(param.shape[1:]) for param in pair[0]]
+    for params in pair:
+        groups = [{"params": [p], "lr_scale": s.to(p.device)} for p, s in zip(params, scales)]
+        optim.AdamW(groups, 0.2, (beta1, 0.99), amsgrad=amsgrad, **options).step()
+    assert_close(*pair, 1e-12)
 
 
 @pytest.mark.parametrize(
@@ -138,8 +171,8 @@ def test_duplicates_have_the_sums_of_the_cpu(dtype, count, masked):
             param.grad = torch.sparse_coo_tensor(
                 rows.to(device), own.to(device), param.shape, check_invariants=False
             )
-        # With beta1 = 0, the first moment is the sum. A limit of infinity only measures.
-        optimizer = optim.SelectiveAdam(params, betas=(0.0, 0.9), max_grad_norm=math.inf)
+        # The first moment is half the sum. A limit of infinity only measures.
+        optimizer = optim.SelectiveAdam(params, betas=(0.5, 0.9), max_grad_norm=math.inf)
         optimizer.step(mask.to(device) if masked else None)
         sums.append([entry["exp_avg"] for entry in optimizer.state.values()])
     assert_same_bits(*sums)

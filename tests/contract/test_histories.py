@@ -30,7 +30,7 @@ SHARED = {
     "lr": [0.0, 1e-3, 0.05],
     "weight_decay": [0.0, 0.1],
     "rounding": ["nearest", "stochastic"],
-    "state_dtype": [None, torch.float32, BF16],
+    "state_dtype": [None, torch.float32, BF16, torch.int8],
     "seed": [0, 9],
     "master_weights": [False, True],
     "max_grad_norm": [None, 1.0],
@@ -38,7 +38,6 @@ SHARED = {
     "maximize": [False, True],
 }
 DENSE_ONLY = {
-    "state_dtype": [None, torch.float32, BF16, torch.int8],
     "ema_decay": [None, 0.5],
     "ema_warmup": [True, False],
 }

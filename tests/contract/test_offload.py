@@ -1,11 +1,11 @@
-"""State in pinned host memory. On the CPU a stand-in pins, and parameters count as a GPU's."""
+"""State in pinned host memory."""
 
 import copy
 import gc
-import mmap
 
 import pytest
 import torch
+from pinning import driver_fixture, pinned  # noqa: F401
 from routes import ROUTES
 from support import (
     BF16,
@@ -15,7 +15,6 @@ from support import (
     make_params,
     optim,
     params_of,
-    private_module,
     run_python,
     set_grads,
     snapshot,
@@ -23,57 +22,11 @@ from support import (
     train,
     twins,
 )
-from table import BY_LABEL, DENSE, each, each_format
+from table import ALL, BY_LABEL, DENSE, each, each_format
 from torch import nn
 
-pinned, native = private_module("_state.pinned"), private_module("_native")
 EVERYTHING = {**PRECISIONS["master_int8"], "ema_decay": 0.5}
 ADAMW, MUON = BY_LABEL["AdamW"], BY_LABEL["Muon"]
-
-
-class Driver:
-    """Counts what is pinned. As CUDA does, it refuses overlaps, and what it has not pinned."""
-
-    def __init__(self, pin, unpin):
-        self.regions, self.limit, self.waits = {}, 2**62, 0
-        self.real_pin, self.real_unpin = pin, unpin
-
-    def pin(self, gpu, address, size):
-        assert size > 0 and address % mmap.PAGESIZE == 0
-        assert all(address + size <= a or a + n <= address for a, n in self.regions.items())
-        if self.bytes + size > self.limit:
-            raise RuntimeError("cuda:0: CUDA error: out of memory")
-        self.real_pin(gpu, address, size)
-        self.regions[address] = size
-
-    def unpin(self, gpu, address):
-        del self.regions[address]
-        self.real_unpin(gpu, address)
-
-    def wait(self, gpu=None):
-        self.waits += gpu is not None  # the tests' own waits name none
-
-    @property
-    def bytes(self):
-        return sum(-(-size // mmap.PAGESIZE) * mmap.PAGESIZE for size in self.regions.values())
-
-
-@pytest.fixture
-def driver(device, monkeypatch):
-    gc.collect()
-    if device == "cpu":
-        own = Driver(lambda *_: None, lambda *_: None)
-        monkeypatch.setattr(pinned, "gpu_of", lambda param: None if param.is_meta else 0)
-        monkeypatch.setattr(torch.cuda, "synchronize", own.wait)
-    else:
-        own = Driver(native.pin, native.unpin)
-    monkeypatch.setattr(native, "pin", own.pin)
-    monkeypatch.setattr(native, "unpin", own.unpin)
-    yield own
-    gc.collect()
-    # After a failure its traceback still holds the tensors, and the real library would refuse them.
-    for mapping in list(pinned._mappings.values()):
-        mapping.__del__()
 
 
 def pair(row, device, dtype, shapes=((7,), (0,), (33, 5), (3, 11000)), **options):
@@ -83,7 +36,8 @@ def pair(row, device, dtype, shapes=((7,), (0,), (33, 5), (3, 11000)), **options
 
 def large_states(optimizer):
     entries = (entry.items() for entry in optimizer.state.values())
-    small = ["step", "block_layout", *(s.key for s in optimizer._rule.states if not s.is_sharded)]
+    used = [state for state in optimizer._rule.states if state.is_used_by(optimizer.defaults)]
+    small = ["step", "block_layout", *(state.key for state in used if state.extent != "element")]
     return [t for entry in entries for key, t in entry if key not in small and t.numel()]
 
 
@@ -372,6 +326,45 @@ def test_it_changes_nothing_for_cpu_parameters():
     assert not any(map(pinned.is_ours, large_states(offloaded)))
 
 
-def test_selective_adam_refuses_it_by_name():
-    with pytest.raises(ValueError, match="offload"):
-        optim.SelectiveAdam([{"params": make_params("cpu", shapes=[(3, 2)]), "offload": True}])
+@each([row for row in ALL if row.by_rows])
+@pytest.mark.parametrize("precision", ["stochastic", "master", "master_int8"])
+@pytest.mark.parametrize("rows_from", ["mask", "gradient", "sparse gradient"])
+def test_selective_steps_have_the_same_bits(device, driver, row, precision, rows_from):
+    shapes = [(3001,), (3001, 3), (3001, 15, 3), (3001, 200)]
+    optimizers = pair(row, device, BF16, shapes, max_grad_norm=1.0, **PRECISIONS[precision])
+    for _ in range(3):
+        mask = (torch.rand(3001) < 0.3).to(device)
+        set_grads(*map(params_of, optimizers))
+        for optimizer in optimizers:
+            for param in params_of(optimizer):
+                param.grad[~mask] = torch.nan if rows_from == "mask" else 0
+                param.grad = param.grad.to_sparse(1) if "sparse" in rows_from else param.grad
+            optimizer.step(mask if rows_from == "mask" else None)
+    assert_same_bits(*map(snapshot, optimizers))
+    assert_offloaded(optimizers[0], driver)
+
+
+@pytest.mark.parametrize("precision", ["stochastic", "master_int8"])
+def test_selective_adam_densifies_on_the_host(device, driver, precision):
+    row, rows = BY_LABEL["PerRowAdam"], [5, 0, -1, 5, 32]
+    optimizers = pair(row, device, BF16, [(33, 45)], **PRECISIONS[precision])
+    train(*optimizers, steps=2)
+    for optimizer in optimizers:
+        (old,) = params_of(optimizer)
+        optimizer.replace_parameter(old, old.detach()[rows].requires_grad_(), rows)
+    assert_go_on_alike(*optimizers)
+    assert_offloaded(optimizers[0], driver)
+
+
+@pytest.mark.cuda
+def test_a_table_whose_state_would_not_fit_steps_and_grows():
+    table = torch.zeros(400_000, 64, device="cuda")
+    grown = torch.zeros(400_001, 64, device="cuda")
+    optimizer = optim.SelectiveAdam([table], 0.5, offload=True)
+    table.grad = torch.ones(3, 64, device="cuda").to_sparse(1).sparse_resize_(table.shape, 1, 1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    optimizer.step()
+    optimizer.replace_parameter(table, grown, [*range(400_000), -1])
+    assert torch.cuda.max_memory_allocated() - before < table.nbytes / 4
+    assert optimizer.state[grown]["exp_avg"].count_nonzero() == 3 * 64

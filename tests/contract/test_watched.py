@@ -52,8 +52,8 @@ class Subclass(torch.Tensor):
 
 
 def everything_on(row):
-    dense = {"max_grad_norm": 1.0, "ema_decay": 0.9, **PRECISIONS["master_int8"]}
-    return {"max_grad_norm": 1.0, **PRECISIONS["master_bfloat16"]} if row.by_rows else dense
+    average = {} if row.by_rows else {"ema_decay": 0.9}
+    return {"max_grad_norm": 1.0, **PRECISIONS["master_int8"], **average}
 
 
 @each(ALL)
@@ -126,7 +126,7 @@ def test_fake_tensors_get_a_state_of_the_true_size(device, row, has_options):
         params = [torch.zeros(shape, dtype=BF16, device=device) for shape in ROWS]
         for param in params:
             param.grad = torch.ones_like(param)
-        more = {"skip_nonfinite": True, **({} if row.by_rows else {"offload": True})}
+        more = {"skip_nonfinite": True, "offload": True}
         optimizer = row(params, **({**everything_on(row), **more} if has_options else {}))
         for _ in range(2):
             optimizer.step()

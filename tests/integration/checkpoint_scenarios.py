@@ -56,7 +56,7 @@ def cells():
     for number, row in enumerate(ALL):
         for place, name in enumerate(FORMATS):
             is_its_turn = row.label in FULLY_TESTED or (number + place) % 3 == 0
-            if not is_its_turn or (row.by_rows and "int8" in name):
+            if not is_its_turn:
                 continue
             # torch cannot load the full form of a state that is only a counter, its own SGD's too.
             usable = DISTRIBUTED if row.moments or "master" in name else DISTRIBUTED[:2]

@@ -32,11 +32,11 @@ def counting():
     """The matrices that this rank orthogonalises, their operations, and its collectives."""
     counts, original = {"matrices": 0, "operations": 0}, Batch.orthogonalise
 
-    def orthogonalise(batch, directions, scratch):
-        for iteration, offsets in batch.stacks:
+    def orthogonalise(batch, *memory):
+        for iteration, offsets, _ in batch.stacks:
             counts["matrices"] += len(offsets)
             counts["operations"] += len(offsets) * iteration.operations
-        original(batch, directions, scratch)
+        original(batch, *memory)
 
     with (
         mock.patch.object(Batch, "orthogonalise", orthogonalise),
@@ -53,10 +53,10 @@ def of_each_rank(number):
 
 @contextmanager
 def small_waves():
-    stages._waves.cache_clear()
+    stages._plan.cache_clear()
     with mock.patch.object(schedule, "DIRECTION_BYTES", 1000):
         yield
-    stages._waves.cache_clear()
+    stages._plan.cache_clear()
 
 
 def assert_moved_alike(params, twins, start):
@@ -189,6 +189,32 @@ def muon_on_any_placement():
                 ours.step()
                 alone.step()
         assert_moved_alike(map(ours.master_weight, params), map(alone.master_weight, twins), start)
+
+
+@on_ranks(1, 2, 4)
+def normuon_on_any_placement_and_among_replicas():
+    def is_built(shape, mesh, placements, group):
+        dims = [placement.dim for placement in placements if placement.is_shard()]
+        return group.get("matrices") != "batched" or not any(0 < d < len(shape) - 2 for d in dims)
+
+    chosen = [layout for layout in layouts() if is_built(*layout)]
+    params, twins, (ours, alone), set_grads = sharded_and_whole(chosen, normuon_beta=0.8)
+    replicas, start = ([twin.detach().clone() for twin in twins] for _ in range(2))
+    groups = [{"params": [p], **own[3]} for p, own in zip(replicas, chosen)]
+    shared = optim.Muon(groups, 0.1, normuon_beta=0.8, process_group=line().get_group())
+    with small_waves():
+        for _ in range(3):
+            set_grads()
+            for replica, twin in zip(replicas, twins):
+                replica.grad = twin.grad
+            for optimizer in (ours, alone, shared):
+                optimizer.step()
+    for members, optimizer in ((params, ours), (replicas, shared)):
+        assert_moved_alike(members, twins, start)
+        for param, twin in zip(members, twins):
+            found = [optimizer.state[param], alone.state[twin]]
+            moments = [entry["second_momentum_buffer"] for entry in found]
+            torch.testing.assert_close(*moments, rtol=0.05, atol=1e-6)
 
 
 @on_ranks(2)

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from support import BF16, assert_same_bits, optim, randn, snapshot, through_a_file
+from pinning import driver_fixture  # noqa: F401
+from support import (
+    BF16,
+    FORMATS,
+    PRECISIONS,
+    assert_same_bits,
+    optim,
+    randn,
+    snapshot,
+    through_a_file,
+)
 from table import BY_LABEL, each, each_format, is_packed
 
 pytestmark = pytest.mark.callers
@@ -88,8 +98,9 @@ def splats(device):
     return {name: randn((COUNT, *shape), device) for name, shape in SHAPES.items()}
 
 
-@each_format(ROWS, lambda *format_: not is_packed(*format_))
+@each_format(ROWS)
 def test_states_keep_their_dtypes_and_the_run_resumes(device, strategy, row, dtype, options):
+    options = options if row.by_rows or not is_packed(dtype, options) else {}
     run = Trainer(strategy, row, dtype, options, splats(device))
     run.step(0)
     dtypes = run.dtypes()
@@ -105,6 +116,21 @@ def test_states_keep_their_dtypes_and_the_run_resumes(device, strategy, row, dty
         each_run.train(range(SAVED_AFTER + 1, STEPS))
     assert resumed.dtypes() == dtypes
     assert_same_bits(resumed.snapshot(), run.snapshot())
+
+
+@each(ROWS)
+@pytest.mark.parametrize("precision", ["stochastic", "master_int8"])
+def test_offloaded_states_stay_so_and_have_the_same_bits(device, driver, strategy, row, precision):
+    options = PRECISIONS[precision if row.by_rows else precision.removesuffix("_int8")]
+    values, ends = splats(device), []
+    for offload in (False, True):
+        run = Trainer(strategy, row, BF16, {**options, "offload": offload}, copy.deepcopy(values))
+        run.train(range(STEPS))
+        ends.append(run.snapshot())
+    assert_same_bits(*ends)
+    for name, param in run.params.items():
+        entry = run.optimizers[name].state[param]
+        assert entry.get("exp_avg", entry.get("exp_avg_codes")).data_ptr() in driver.regions
 
 
 def test_adam_follows_torch(device, strategy):
@@ -134,7 +160,7 @@ def test_rows_that_stay_keep_their_master_weights(device, row):
 
 @pytest.mark.parametrize(
     ("dtype", "options", "named"),
-    [(own, options, "int8") for own, options in ROWS[0].formats if is_packed(own, options)]
+    [(own, options, "int8") for own, options in FORMATS if is_packed(own, options)]
     + [(torch.float32, {"ema_decay": 0.9}, "ema_decay")],
     ids=str,
 )

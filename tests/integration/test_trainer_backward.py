@@ -1,4 +1,4 @@
-"""`for_trainer(..., step_in_backward=True)` in the real Trainer."""
+"""`step_in_backward` and `offload_gradients` in the real Trainer."""
 
 import os
 import pickle
@@ -17,6 +17,7 @@ from integration.trainers import (
     trainer_for,
     weights_of,
 )
+from pinning import driver_fixture  # noqa: F401
 from support import BF16, assert_same_bits, optim, private_module, relative_error
 
 pytestmark = IN_ONE_WORKER
@@ -65,6 +66,27 @@ def test_it_frees_gradients_has_the_same_bits_and_resumes(device, accumulated, i
     assert min(plain_counts) >= 11
     assert [count <= 3 for count in counts] == is_last
     assert_same_run(run(HALFWAY, step_in_backward=True)[0], plain)
+
+
+@pytest.mark.parametrize("checkpointing", [None, "reentrant", "not reentrant"])
+def test_offloaded_gradients_accumulate_clip_and_resume(device, driver, checkpointing):
+    def run(resume=None, **options):
+        args = arguments(
+            use_cpu=device == "cpu", max_grad_norm=0.5, gradient_accumulation_steps=4, **SAVING,
+            gradient_checkpointing=bool(checkpointing),
+            gradient_checkpointing_kwargs={"use_reentrant": checkpointing == "reentrant"},
+        )  # fmt: skip
+        model = tiny_model(BF16, tie_word_embeddings=True, use_cache=False)
+        return trained(args, model=model, resume=resume, **SMALL_STATES, **options)
+
+    plain, ours = run(), run(offload_gradients=True)
+    assert sum(driver.regions.values()) == sum(param.nbytes for param in weights_of(ours))
+    resumed = run(HALFWAY, offload_gradients=True)
+    for own in (ours, resumed):
+        assert losses_of(own) == losses_of(plain)
+        assert_same_bits(weights_of(own), weights_of(plain))
+        assert_same_bits(*(t.optimizer.state_dict()["state"] for t in (own, plain)))
+    assert min(entry.get("grad_norm", 1) for entry in ours.state.log_history) > 0.5
 
 
 def test_it_works_with_checkpointing_tied_weights_and_offload(device):

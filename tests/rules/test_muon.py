@@ -90,7 +90,7 @@ def precision(request, device, monkeypatch):
     if request.param == "float16":
         schedule = private_module("_muon.schedule")
         monkeypatch.setattr(schedule, "working_dtype", lambda _: torch.float16)
-    clear = private_module("_muon.waves")._waves.cache_clear
+    clear = private_module("_muon.waves")._plan.cache_clear
     clear()
     yield
     clear()
@@ -238,8 +238,8 @@ def test_waves_and_batches_change_only_the_rounding(device, options, monkeypatch
     monkeypatch.setattr(schedule, "DIRECTION_BYTES", 8000)
     monkeypatch.setattr(schedule, "SCRATCH_BYTES", 20000)
     stages = private_module("_muon.waves")
-    uncached, waves = stages._waves.__wrapped__, []
-    monkeypatch.setattr(stages, "_waves", lambda *own: waves.extend(uncached(*own)) or waves)
+    uncached, waves = stages._plan.__wrapped__, []
+    monkeypatch.setattr(stages, "_plan", lambda *own: waves.extend((p := uncached(*own))[0]) or p)
     parted.step()
     assert len(waves) > 3 and any(len(wave.batches) > 1 for wave in waves)
     assert relative_error(exact_weights(parted), exact_weights(whole)) < 1e-3
@@ -258,14 +258,14 @@ def test_experts_that_fill_more_than_a_wave(device, dtype, options, shape, is_st
         optim.Muon([{"params": own, "matrices": "batched"}], 0.5, ema_decay=0.5, **options)
         for own in (params, twins(params))
     )
-    uncached, counts = stages._waves.__wrapped__, []
+    uncached, counts = stages._plan.__wrapped__, []
     for _ in range(3):
         set_grads(params, params_of(parted))
         whole.step()
         with monkeypatch.context() as patch:
             patch.setattr(schedule, "DIRECTION_BYTES", 2000)
             patch.setattr(
-                stages, "_waves", lambda *own: counts.append(len(w := uncached(*own))) or w
+                stages, "_plan", lambda *own: counts.append(len((p := uncached(*own))[0])) or p
             )
             parted.step()
     assert all((count == 1) == is_strided for count in counts)

@@ -7,8 +7,8 @@ import references
 import torch
 from support import (
     BF16,
+    FORMATS,
     PRECISIONS,
-    ROW_FORMATS,
     assert_close,
     assert_same_bits,
     make_params,
@@ -126,7 +126,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "options"), ROW_FORMATS, ids=str)
+@pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("rows_from", ["mask", "gradient", "sparse gradient"])
 def test_views_are_stepped_where_they_lie(device, dtype, options, view, rows_from):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from operator import is_
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._torch_internals import local, spec_of, specs_of, wrap_shard
+from ._torch_internals import local, process_group_named, spec_of, specs_of, wrap_shard
 from ._types import Namer
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
@@ -30,6 +31,18 @@ def has_dtensors(types: set[type]) -> bool:
 
 def whole(tensor: Any) -> Any:
     return tensor if spec_of(tensor) is None else tensor.full_tensor()
+
+
+def all_reduce(sums: Tensor, group_name: str, mesh_device: str) -> Tensor:
+    own = sums if sums.device.type == mesh_device else sums.to(mesh_device)  # offloaded shards
+    torch.distributed.all_reduce(own, group=process_group_named(group_name))
+    return own.to(sums.device)
+
+
+@functools.lru_cache(maxsize=1024)
+def indices_on(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """Copying them to a GPU at every step would wait for it."""
+    return torch.tensor(numbers, dtype=torch.int64, device=device)
 
 
 def sharded_dims(spec: Any) -> list[int]:
@@ -138,13 +151,18 @@ def noise_ids(params: Sequence[Tensor]) -> list[int]:
     return ids
 
 
+def expect_whole_rows(params: Sequence[Any], name: Namer) -> None:
+    for index, spec in enumerate(specs_of(params)):
+        if any([spec.placements[d] != _api().Shard(0) for d in sharded_dims(spec)]):
+            got = describe(params[index])
+            raise ValueError(f"{name('param', index)}: expected sharding by rows, got {got}")
+
+
 def local_masks(params: Sequence[Any], masks: Sequence[Any], name: Namer) -> list[Any]:
     """For each parameter, its shard's part of its mask, if that is a tensor."""
+    expect_whole_rows(params, name)
     own = []
-    for index, (param, spec, mask) in enumerate(zip(params, specs_of(params), masks)):
-        if any(spec.placements[d] != _api().Shard(0) for d in sharded_dims(spec)):
-            got = describe(param)
-            raise ValueError(f"{name('param', index)}: expected sharding by rows, got {got}")
+    for index, (param, mask) in enumerate(zip(params, masks)):
         is_cut = isinstance(mask, Tensor) and param is not None
         if is_cut and mask.shape[:1] != param.shape[:1]:
             raise ValueError(

@@ -15,6 +15,7 @@ from torch import Tensor
 from . import _shared_options
 from ._checkpoint import format_1, groups, loading, loans, saving
 from ._checkpoint.record import HALF_LOADED, Record
+from ._gradients.hooks import homes_of
 from ._options import check_group, state_dtype_of
 from ._rules import RULES, STEP, Rule
 from ._state import pinned, replacement, storage
@@ -58,6 +59,9 @@ class FusedOptimizer(TorchOptimizer):
         "ema_decay": None,
         "ema_warmup": True,
         "offload": False,
+        "offload_gradients": False,
+        "second_moment": "per_element",
+        "normuon_beta": None,
         "caution": False,
         "cautious_decay": False,
     }
@@ -110,6 +114,7 @@ class FusedOptimizer(TorchOptimizer):
             self._record = Record(list(given), gave_rounding)
             self._attach()
         self._record.own_state = self.state = GuardedState(dict, self.state)
+        self._house_gradients()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -145,6 +150,7 @@ class FusedOptimizer(TorchOptimizer):
         add_param_group(self, param_group)
         group = self.param_groups.pop()
         self._check_members(group, len(self.param_groups))
+        self._record.homes += homes_of([group])
         self.param_groups.append(group)
         group["state_dtype"] = state_dtype_of(group)
         live.share_scalars(self._fitter, self._record)
@@ -163,6 +169,7 @@ class FusedOptimizer(TorchOptimizer):
             rows: for each row of `new`, the row of `old` whose state it gets, or -1 for a new one.
         """
         replacement.replace(self._for_writing(), old, new, rows)
+        self._house_gradients()
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, as tensors and plain values that any tool can store."""
@@ -316,9 +323,18 @@ class FusedOptimizer(TorchOptimizer):
         # A scaler would otherwise fail on the missing gradients, without saying why.
         self._follow_grad_scaler(always=handle is not None)
 
+    def _house_gradients(self) -> None:
+        """Follows the parameters and the option, which a program may have changed by hand."""
+        self._record.homes = homes_of(self.param_groups)
+
+    def _prepare(self) -> Fitter:
+        """What comes before each step, or before each compilation of one."""
+        if live.prepare(fitter := self._fitter, self._record) or self._record.homes:
+            self._house_gradients()
+        return fitter
+
     def _fit_states(self) -> None:
-        live.prepare(self._fitter, self._record)
-        self.state.update(self._fitter.for_step())
+        self.state.update(self._prepare().for_step())
 
     def _take_step(self, mask: Masks, grad_norm: Number | None) -> None:
         if torch.compiler.is_compiling() and not live.has_sparse_gradients(
@@ -339,7 +355,7 @@ class FusedOptimizer(TorchOptimizer):
     ) -> None:
         """`only` has the positions of the parameters to step, if those are not all."""
         self._record.refuse_while_blocked()
-        live.prepare(fitter := self._fitter, self._record)
+        fitter = self._prepare()
         request = self._request(mask, grad_norm)
         request.only = only
         live.step(request, fitter)

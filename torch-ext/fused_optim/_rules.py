@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,14 @@ def in_parts(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     return (*others, 2 * last) if dtype.is_complex else tuple(shape)
 
 
+def count_long_sides(shape: Sequence[int], matrices: str | None, split: Any) -> int:
+    """Added up over the matrices that Muon makes of a tensor."""
+    leading = max(len(shape) - 2, 0) if matrices == "batched" else 0
+    height, width = math.prod(shape[leading:][:1]), math.prod(shape[leading:][1:])
+    parts = [height] if split is None else split
+    return math.prod(shape[:leading]) * sum(max(int(rows), width) for rows in parts)
+
+
 class Option(NamedTuple):
     key: str
     type: str
@@ -45,10 +54,11 @@ class State(NamedTuple):
     extent: str
     kind: str
     start: float | None  # None for the weight
-    every: str | None  # the key of an n, if only every nth element starts so
+    start_key: str | None  # of a group's number for it
     option: str | None  # that it depends on
     choice: str | None
     is_default_choice: bool
+    or_present: bool
     # Its keys when it has 8 bits.
     codes: str
     scales: str
@@ -63,6 +73,8 @@ class State(NamedTuple):
         value = group.get(self.option)
         if self.choice:
             return self.is_default_choice if value is None else value == self.choice
+        if isinstance(value, Iterable) and not isinstance(value, Tensor):
+            value = next(iter(value))
         return value is not None if self.option in _OPTIONAL_NUMBERS else is_on(value)
 
     @property
@@ -70,10 +82,17 @@ class State(NamedTuple):
         """Like its parameter. Every rank has all of any other."""
         return self.extent in ("element", "row")
 
+    def start_in(self, group: Mapping[str, Any]) -> float:
+        """Zero for a state that starts as the weight."""
+        has_own = self.start is not None and self.start_key in group
+        return float(group[self.start_key] if self.start_key and has_own else self.start or 0)
+
     def is_kept_for(self, param: Tensor) -> bool:
         return self.kind != "factored" or (self.extent == "vector") == (param.dim() < 2)
 
-    def shape_for(self, param: Tensor) -> tuple[int, ...]:
+    def shape_for(self, param: Tensor, group: Mapping[str, Any]) -> tuple[int, ...]:
+        if self.extent == "long side":
+            return (count_long_sides(param.shape, group.get("matrices"), group.get("split")),)
         shape = in_parts(param.shape, param.dtype) if self.kind == "factored" else param.shape
         extents = {
             "element": shape,
@@ -88,8 +107,9 @@ class State(NamedTuple):
 
 class Rule:
     def __init__(self, declared: Sequence[Any]) -> None:
-        self.name, self.by_rows, self.first_stage, self._stage_option = declared[:4]
-        options, states, self.switch, otherwise = declared[4:]
+        self.name, traversal, scales_lr, self.first_stage, self._stage_option = declared[:5]
+        options, states, self.switch, otherwise = declared[5:]
+        self.by_rows, self.takes_sparse = traversal == "rows", traversal != "dense"
         self.options = [own for own in map(Option._make, options) if own.type != "fixed"]
         self.states = [state for state in map(State._make, states) if state.extent != "all"]
         # The keys of the scalars for all parameters, which are kept in the groups.
@@ -101,13 +121,15 @@ class Rule:
 
         keys = [own.key for own in self.options + self.otherwise.options]
         keys += [self.switch, *RECIPE_KEYS] if self.first_stage == "external" else []
-        keys += ["seed", "offload", *["lr_scale"] * self.by_rows]
+        keys += ["seed", "offload", "mask" if self.by_rows else "offload_gradients"]
+        keys += ["lr_scale"] * scales_lr
         self.group_keys = list(dict.fromkeys(keys))
         both = self.states + self.otherwise.states
         moments = dict.fromkeys(state for state in both if state.is_moment)
         codes, scales = [s.codes for s in moments], [s.scales for s in moments]
         # The tensors that are sharded like their parameter, those that `offload` moves, and all.
         self.sharded_keys = [*{s.key: True for s in both if s.is_sharded}, *codes]
+        self.sharded_keys += scales if self.by_rows else []
         self.offloaded_keys = [*{s.key for s in both if s.extent == "element"}, *codes, *scales]
         self.state_keys = [STEP, *{s.key: True for s in both}, *codes, *scales, BLOCK_LAYOUT]
 
@@ -119,8 +141,11 @@ class Rule:
     def needs_whole_tensors(self, group: Mapping[str, Any]) -> bool:
         """Whether an element's update depends on the others, wherever sharding has put them."""
         rule = self.of(group)
-        has_stages = rule.first_stage != "apply" and not rule.by_rows
+        has_stages = rule.first_stage != "apply" and not rule.takes_sparse
         return has_stages and (not rule._stage_option or is_on(group.get(rule._stage_option)))
+
+    def needs_whole_rows(self, group: Mapping[str, Any]) -> bool:
+        return self.by_rows or any(s.extent == "row" and s.is_used_by(group) for s in self.states)
 
     def bits_of(self, moments: Iterable[State]) -> int:
         return sum(1 << self.moments.index(state) for state in moments)
@@ -134,5 +159,6 @@ RULES = {declared[0]: Rule(declared) for declared in DECLARED["rules"]}
 _OPTIONAL_NUMBERS = {
     own.key for rule in RULES.values() for own in rule.options if own.type == "optional number"
 }
+CODES = {state.codes for rule in RULES.values() for state in rule.moments}
 # Every table ends in these two.
 RESIDUAL, AVERAGE = (state.key for state in RULES["adam"].states[-2:])

@@ -29,6 +29,7 @@ _SHARED = {
     ),
     "ema_warmup": _Shared(bool, True, "let that decay rise, so that the average forgets its start"),
     "offload": _Shared(bool, False, "keep the state of GPU parameters in pinned host memory"),
+    "offload_gradients": _Shared(bool, False, "keep their gradients there too"),
     "fused": _Shared(Optional[bool], None, "unscale and skip for GradScaler, without waiting"),
     "foreach": _Shared(Optional[bool], None, "accepted as in torch; the kernels run either way"),
     "capturable": _Shared(bool, False, "accepted likewise"),

@@ -111,6 +111,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In a few launches. Nothing public does that for tensors of any dtype and device."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def sparse_parts(grad: Tensor) -> tuple[Tensor, Tensor]:
     """The public accessors refuse a tensor with duplicates."""
     return grad._indices(), grad._values()

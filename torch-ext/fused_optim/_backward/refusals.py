@@ -78,7 +78,7 @@ def check_model(model: nn.Module | None, params: list[Tensor]) -> None:
     for name, module in model.named_modules():
         is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
         if is_table and module.sparse and module.weight in members:
-            raise refusal(f"the sparse gradients of {name!r}", "SelectiveAdam steps those")
+            raise refusal(f"the sparse gradients of {name!r}", "step those after backward")
 
 
 def options_of(groups: Sequence[Group], keys: Sequence[str]) -> list[dict[str, Any]]:

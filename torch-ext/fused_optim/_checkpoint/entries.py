@@ -83,19 +83,37 @@ def refuse_missing(
         raise LostInTemplate("a residual for each parameter", "master_weights=True")
 
 
+def without_stand_ins(entry: Entry, schema: Schema) -> Entry:
+    """A checkpoint has zeros in place of a first moment that the run does without."""
+    unused = (s.key for s in schema.rule.moments if s.or_present and s not in schema.used)
+    zeros = [
+        key for key in unused if torch.is_tensor(entry.get(key)) and not local(entry[key]).any()
+    ]
+    return {key: value for key, value in entry.items() if key not in zeros}
+
+
 def _refuse_losses(entry: Entry, param: Tensor, source: Source) -> None:
     """The saved group tells what the entry had when it was saved."""
     saved, rule = source.saved, source.schema.rule
     was, now = Schema(rule, saved.options), Schema(rule, source.given)
-    found, is_ours = moments_in(entry, rule), saved.version > 0
+    found = [s for s in moments_in(entry, rule) if s in was.used or not rule.has_two_extents(s)]
+    is_ours = saved.version > 0
     own = [s for s in was.used if s.key not in (RESIDUAL, AVERAGE) and s.is_kept_for(param)]
     lost = [state for state in own if not {state.key, state.codes} & entry.keys()]
+    for state in own:
+        shape = list(state.shape_for(param, saved.options))
+        if state.extent == "long side" and state not in lost and [*entry[state.key].shape] != shape:
+            raise ValueError(
+                f"{state.key}: expected shape {shape}, got {[*entry[state.key].shape]}"
+            )
     if was.is_packed and (found or lost) and not is_packed(entry) and not now.is_packed:
         raise LostInTemplate("8-bit states with their scales", "state_dtype=torch.int8")
     if is_ours and now.is_packed and lost and lost == was.moments:
         raise LostInTemplate("states in the form that was saved", "the state_dtype that saved it")
     if was.has_residual(param) and RESIDUAL not in entry and not now.master_weights:
         raise LostInTemplate("a residual", "master_weights=True")
+    for state in (own for own in lost if own.or_present and not source.is_template):
+        raise ValueError(f"expected the state {state.key!r}, got {list(entry)}")
     # Release 1 did not convert the states when an option changed, so its files may disagree.
     if saved.version < 2 and not source.is_template:
         return

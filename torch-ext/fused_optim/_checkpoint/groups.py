@@ -21,7 +21,7 @@ _STORAGE = {"rounding": "stochastic", "master_weights": False, "state_dtype": No
 _ADDITIONS = {"max_grad_norm": None, "skip_nonfinite": False, "ema_decay": None}
 # A flattened distributed checkpoint needs every key of the live group, but neither stores nor looks
 # for an empty dict. So these can be set for a checkpoint that was saved before they were.
-_NOT_STORED = ("offload", "ema_warmup")
+_NOT_STORED = ("offload", "offload_gradients", "ema_warmup")
 
 
 class SavedGroup(NamedTuple):
@@ -115,7 +115,11 @@ def read(saved: Group, current: Group, rule: Rule, required: Sequence[str]) -> S
 
 def merge(saved: Group, current: Group, given: Group, defaults: Group) -> Group:
     """The checkpoint's options win, as in torch, except over those that are `given`."""
-    keys = [key for key in (*defaults, "param_names", *_NOT_STORED) if key in current]
+    keys = [
+        key
+        for key in (*defaults, "param_names", "mask", "lr_scale", *_NOT_STORED)
+        if key in current
+    ]
     # What the run has turned on since the checkpoint goes off again.
     kept = {key: {**current, **_STORAGE, **_ADDITIONS}[key] for key in keys}
     staying = {k: v for k, v in given.items() if k in _STORAGE or not _is_set(k, saved.get(k))}

@@ -60,6 +60,7 @@ def _read(
                     k: unwrapped(v) if k in rule.state_keys else v for k, v in (entry or {}).items()
                 }
                 own = fitter.adopt(own, param, saved.options) if own else own
+                own = entries.without_stand_ins(own, source.schema)
                 readings.append(entries.read_entry(own, param, source, fitter.state.get(param, {})))
             subject = own_name
             entries.refuse_missing(saved, map(whole.get, raw["params"]), group["params"], rule)

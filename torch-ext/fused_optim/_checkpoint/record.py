@@ -36,6 +36,7 @@ class Record:
     template: Template | None = None  # while a distributed checkpoint may fill the state
     loans: Loans = field(default_factory=Loans)
     graphs: GraphMemory = field(default_factory=GraphMemory)
+    homes: list[Any] = field(default_factory=list)  # of the gradients that are offloaded
     backward: Any = None  # the handle, while parameters are stepped in backward
 
     def refuse_while_blocked(self, but: str | None = None) -> None:

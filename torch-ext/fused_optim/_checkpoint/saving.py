@@ -27,12 +27,17 @@ def _contiguous(value: Any) -> Any:
     return _dtensor.like(value, local(value).contiguous(), value.shape)
 
 
-def _save_entry(entry: Entry, param: Tensor, rule: Rule) -> Entry:
+def _save_entry(entry: Entry, param: Tensor, schema: Schema) -> Entry:
+    rule = schema.rule
     saved = {k: _contiguous(v) if k in rule.state_keys else v for k, v in entry.items()}
     if is_packed(entry):
         # Once spread over runs, scales that belong to other codes could not be told from good ones.
         checked(entry, param, rule)
         return runs.by_runs(saved, param, rule)
+    # torch's optimizers need a first moment even where it has no effect.
+    for state in (own for own in rule.moments if own.or_present and own.key not in entry):
+        for other in (s for s in schema.moments if s.key in entry):
+            return {**saved, state.key: torch.zeros_like(saved[other.key])}
     # As in torch, a checkpoint has the live entry itself where it can.
     return entry if all(map(is_, saved.values(), entry.values())) else saved
 
@@ -43,6 +48,7 @@ def _has_widened_moments(pairs: list[tuple[Tensor, Entry]], schema: Schema) -> b
         (param, getattr(entry[state.key], "dtype", None))
         for param, entry in pairs
         for state in moments_in(entry, schema.rule)
+        if state in schema.moments or not schema.rule.has_two_extents(state)
     ]
     all_wide = all(dtype == widened(param) for param, dtype in dtypes)
     return all_wide and any(is_16_bit(schema.dtype(schema.rule.moments[0], p)) for p, _ in dtypes)
@@ -79,7 +85,7 @@ def save(
         pairs = [(param, state[key]) for key, param in members]
         if schema.state_dtype is None and _has_widened_moments(pairs, schema):
             saved[-1]["state_dtype"] = "float32"
-        state.update({key: _save_entry(state[key], param, schema.rule) for key, param in members})
+        state.update({key: _save_entry(state[key], param, schema) for key, param in members})
     state = _as_snapshot(state, packed["state"], rule, lender)
     return {**packed, "state": state, "param_groups": saved}
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .iteration import STORED_SCALE, Iteration
+from .neurons import Neurons
 from .products import Multiply, multiply_for
 from .recipe import Triple
 
@@ -22,6 +23,7 @@ class Stack(NamedTuple):
 
     iteration: Iteration
     offsets: tuple[int, ...]
+    first_neurons: tuple[int, ...] = ()  # of each, among NorMuon's moments
 
     def bytes_of_parts(self, dtype: torch.dtype) -> list[int]:
         """Two places for X, the factors, and the norms' sums. The idle place holds more squares."""
@@ -44,7 +46,7 @@ class Batch:
         # For each part, the byte at which each stack's begins.
         self._starts = [starts[n : n + len(stacks)] for n in range(0, len(starts), len(stacks))]
 
-    def orthogonalise(self, directions: Tensor, scratch: Tensor) -> None:
+    def orthogonalise(self, directions: Tensor, scratch: Tensor, neurons: Neurons) -> None:
         """Replaces the matrices. `scratch` is bytes from the start of a storage."""
         memory, wide_memory = scratch.view(self._dtype), scratch.view(torch.float64)
         here, idle, factors_start, sums_start = self._starts
@@ -57,15 +59,19 @@ class Batch:
 
         def xs_at(starts: list[int]) -> list[Tensor]:
             places = zip(starts, counts, self.stacks)
-            return [matrices_at(s, n, own.height, own.width) for s, n, (own, _) in places]
+            return [matrices_at(s, n, own.height, own.width) for s, n, (own, *_) in places]
 
         def squares_at(starts: list[int]) -> Sequence[Tensor]:
             count, side = sum(counts), first.side
             return matrices_at(starts[0], first.squares * count, side, side).split(count)
 
         def move(xs: list[Tensor], goes_in: bool) -> None:
-            for (iteration, offsets), x, own in zip(self.stacks, xs, sums):
-                _native.move_matrices(directions, offsets, x, own, iteration.scaling, goes_in)
+            for (iteration, offsets, firsts), x, own in zip(self.stacks, xs, sums):
+                beta = None if goes_in else iteration.normuon_beta
+                evening = None if beta is None else neurons.factors_for(x, firsts, beta)
+                _native.move_matrices(
+                    directions, offsets, x, own, iteration.scaling, evening, goes_in
+                )
 
         xs, factors = xs_at(here), squares_at(factors_start)
         multiply = multiply_for(directions.device, first.side, first.side)

@@ -70,6 +70,7 @@ class Iteration(NamedTuple):
     coefficients: tuple[Triple, ...]
     eps: float
     lr_ratio: float
+    normuon_beta: float | None = None
 
     @property
     def side(self) -> int:

@@ -13,6 +13,7 @@ from .._dtensor import Sharding
 from .._torch_internals import process_group_named
 from .._types import Group, Namer
 from .exchange import Axis
+from .neurons import Moments
 from .recipe import Recipe, Shape, recipe_of, uses_muon
 from .schedule import Member, Team
 
@@ -22,18 +23,38 @@ def _axis(name: str) -> Axis:
     return Axis(name, dist.get_world_size(group), dist.get_rank(group))
 
 
-def _sharded_member(position: int, recipe: Recipe, sharding: Sharding) -> Member:
-    shape, own_shape, device_name, mesh_device, cuts, *_ = sharding
+def _sharded_member(position: int, recipe: Recipe, sharding: Sharding, name: Namer) -> Member:
+    shape, own_shape, device_name, mesh_device, all_cuts, starts, _ = sharding
     leading, device = recipe.batch_dims(shape), torch.device(device_name)
     # Experts that are sharded whole need no other rank.
-    cuts = sorted((cut for cut in cuts if cut[1] >= leading), key=lambda cut: cut[0])
-    if not cuts:
-        own = own_shape if len(own_shape) == len(shape) else [0] * len(shape)
-        return Member(position, tuple(own), recipe, Team(device))
-    wire_device = None if device.type == mesh_device else torch.device(mesh_device)
-    team = Team(device, tuple(_axis(name) for *_, name in cuts), True, wire_device)
-    shape = (*own_shape[:leading], *shape[leading:])
-    return Member(position, shape, recipe, team, tuple(dim for _, dim, _ in cuts))
+    cuts = sorted((cut for cut in all_cuts if cut[1] >= leading), key=lambda cut: cut[0])
+    if cuts:
+        wire_device = None if device.type == mesh_device else torch.device(mesh_device)
+        team = Team(device, tuple(_axis(group) for *_, group in cuts), True, wire_device)
+        own = (*own_shape[:leading], *shape[leading:])
+        member = Member(position, own, recipe, team, tuple(dim for _, dim, _ in cuts))
+    else:
+        own = tuple(own_shape if len(own_shape) == len(shape) else [0] * len(shape))
+        member = Member(position, own, recipe, Team(device))
+    if recipe.normuon_beta is None:
+        return member
+    if any(0 < dim < leading for _, dim, _ in all_cuts):
+        raise ValueError(
+            f"{name('param', position)}: normuon_beta is not built for experts that are sharded "
+            "along another dimension than the first"
+        )
+    groups = tuple(group for *_, group in all_cuts)
+    moments = Moments(groups, mesh_device, position, recipe.long_sides(shape))
+    before = recipe.long_sides([starts[0], *shape[1:]]) if leading else 0
+    return member._replace(moments=moments, first_neuron=before)
+
+
+def _plain_member(position: int, shape: Shape, recipe: Recipe, team: Team) -> Member:
+    groups = tuple(axis.group for axis in team.axes)
+    moments = Moments(groups, team.device.type, position, recipe.long_sides(shape))
+    return Member(
+        position, shape, recipe, team, moments=None if recipe.normuon_beta is None else moments
+    )
 
 
 class Survey(NamedTuple):
@@ -46,7 +67,7 @@ class Survey(NamedTuple):
 
     def members(self) -> list[Member]:
         plain = (
-            Member(position, tuple(shape), recipe, Team(device, self.replicas))
+            _plain_member(position, tuple(shape), recipe, Team(device, self.replicas))
             for recipe, params in self.plain
             for position, shape, device in params
         )
@@ -81,8 +102,10 @@ def survey_of(
             if not sharding:
                 own.append((position, shape, param.device))
                 continue
-            member = _sharded_member(position, recipe, sharding)
+            member = _sharded_member(position, recipe, sharding, name)
             if member.cut_dims or position in stepped:
                 sharded.append(member)
+            elif member.moments:  # it has nothing to step, but takes part in their collective
+                sharded.append(member._replace(shape=(0, *member.shape[1:])))
         plain.append((recipe, tuple(own)))
     return Survey(tuple(plain), tuple(sharded), (_axis(replicas),) if replicas else ())

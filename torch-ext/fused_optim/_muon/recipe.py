@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._options import plain
-from .._rules import RECIPE_KEYS, RULES
+from .._rules import RECIPE_KEYS, RULES, count_long_sides
 
 Triple = tuple[float, float, float]
 Shape = tuple[int, ...]
@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     adjust_lr_fn: str | None
     matrices: str | None
     split: tuple[int, ...] | None
+    normuon_beta: float | None
 
     def lr_ratio(self, height: int, width: int) -> float:
         return _LR_RATIOS[self.adjust_lr_fn](height, width)
@@ -35,6 +36,9 @@ class Recipe(NamedTuple):
     def batch_dims(self, shape: Sequence[int]) -> int:
         """How many leading dimensions count matrices."""
         return len(shape) - 2 if self.matrices == "batched" else 0
+
+    def long_sides(self, shape: Sequence[int]) -> int:
+        return count_long_sides(shape, self.matrices, self.split)
 
     def check_shape(self, shape: Sequence[int], name: Callable[[], str]) -> None:
         if len(shape) < 2:
@@ -99,4 +103,7 @@ def recipe_of(group: Mapping[str, Any], number: int) -> Recipe:
         if not (isinstance(split, list) and split and all(type(n) is int and n > 0 for n in split)):
             raise refusal("split", "a number of rows for each part", split)
         split = tuple(split)
-    return Recipe(_coefficients(given, steps, refusal), float(eps), adjust_lr_fn, matrices, split)
+    coefficients, beta = _coefficients(given, steps, refusal), _in_python(group.get("normuon_beta"))
+    if not (beta is None or _is_finite(beta)):
+        raise refusal("normuon_beta", "a number or None", beta)
+    return Recipe(coefficients, float(eps), adjust_lr_fn, matrices, split, beta)

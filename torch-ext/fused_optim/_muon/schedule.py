@@ -17,6 +17,7 @@ from .._rules import BLOCK_SIZE
 from .batch import Batch, Stack
 from .exchange import Axis, Block, ReplicaHop, ShardHop, shard_shape
 from .iteration import Iteration, working_dtype
+from .neurons import Moments
 from .recipe import Recipe, Shape
 
 # Together they stay below 1 GiB, unless a single matrix needs more.
@@ -50,6 +51,13 @@ class Member(NamedTuple):
     team: Team
     cut_dims: tuple[int, ...] = ()  # for each axis, unless the team are replicas
     first: int = 0  # the element of the parameter at which it begins
+    moments: Moments | None = None  # with NorMuon
+    first_neuron: int = 0  # of its first matrix, among those moments
+
+    def neuron_of(self, matrix: int) -> int:
+        """The first of its matrix with that number."""
+        shape = self.shape[self.recipe.batch_dims(self.shape) :]
+        return self.first_neuron + matrix * self.recipe.long_sides(shape)
 
 
 class Lot(NamedTuple):
@@ -58,6 +66,7 @@ class Lot(NamedTuple):
     shape: Shape
     cut_dims: tuple[int, ...]
     parts: tuple[Iteration, ...]  # of each matrix
+    first_neuron: int
 
     @property
     def matrix_operations(self) -> int:
@@ -70,10 +79,13 @@ class Lot(NamedTuple):
             shape = shard_shape(shape, dim, axis.size, axis.rank)
         return shape
 
-    def matrices_at(self, offset: int) -> Iterator[tuple[Iteration, int]]:
+    def matrices_at(self, offset: int) -> Iterator[tuple[Iteration, int, int]]:
+        """Each with its offset and its first neuron."""
+        neuron = self.first_neuron
         for part in self.parts * self.shape[0]:
-            yield part, offset
+            yield part, offset, neuron
             offset += part.height * part.width
+            neuron += max(part.height, part.width)
 
 
 class Place(NamedTuple):
@@ -101,13 +113,20 @@ def _lots_of(member: Member) -> list[Lot]:
     if count * height * width == 0:
         return []
     parts = tuple(
-        Iteration(rows, width, recipe.coefficients, recipe.eps, recipe.lr_ratio(rows, width))
+        Iteration(
+            rows,
+            width,
+            recipe.coefficients,
+            recipe.eps,
+            recipe.lr_ratio(rows, width),
+            recipe.normuon_beta,
+        )
         for rows in recipe.split or [height]
     )
     share = -(-count // member.team.size)
     cut_dims = tuple(dim - leading + 1 for dim in member.cut_dims)
     return [
-        Lot((min(share, count - first), *matrix), cut_dims, parts)
+        Lot((min(share, count - first), *matrix), cut_dims, parts, member.neuron_of(first))
         for first in range(0, count, share)
     ]
 
@@ -144,14 +163,14 @@ def _route(
 
 
 def _stacks(lots: list[Lot], blocks: list[Block], dtype: torch.dtype) -> Iterator[Stack]:
-    equal: dict[Iteration, list[int]] = {}
+    equal: dict[Iteration, list[list[int]]] = {}
     for lot, block in zip(lots, blocks):
-        for iteration, offset in lot.matrices_at(block.offset):
-            equal.setdefault(iteration, []).append(offset)
-    for iteration, offsets in equal.items():
+        for iteration, *place in lot.matrices_at(block.offset):
+            equal.setdefault(iteration, []).append(place)
+    for iteration, places in equal.items():
         most = max(1, SCRATCH_BYTES // sum(Stack(iteration, (0,)).bytes_of_parts(dtype)))
-        count = -(-len(offsets) // most)
-        yield from (Stack(iteration, tuple(offsets[index::count])) for index in range(count))
+        count = -(-len(places) // most)
+        yield from (Stack(iteration, *zip(*places[index::count])) for index in range(count))
 
 
 def _batches(stacks: Iterable[Stack], dtype: torch.dtype) -> Iterator[Batch]:
@@ -201,7 +220,11 @@ def _slices_of(member: Member) -> list[Member]:
     unit = BLOCK_SIZE // math.gcd(size, BLOCK_SIZE)
     share = max(1, _wave_elements() // size // unit) * unit
     return [
-        member._replace(shape=(min(share, count - first), *matrix), first=first * size)
+        member._replace(
+            shape=(min(share, count - first), *matrix),
+            first=first * size,
+            first_neuron=member.neuron_of(first),
+        )
         for first in range(0, count, share)
     ]
 

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._types import Namer
 from .members import Survey
+from .neurons import FindState, Moments, Neurons
 from .schedule import Place, Wave, schedule
+
+# For each device, NorMuon's moments in the order in which they lie there.
+_Layout = dict[torch.device, list[Moments]]
 
 
 class Stage(NamedTuple):
@@ -24,7 +30,7 @@ class Stage(NamedTuple):
 class _Memory:
     """All that the waves need on one device. It is taken before anything is written."""
 
-    def __init__(self, device: torch.device, waves: list[Wave]) -> None:
+    def __init__(self, device: torch.device, waves: list[Wave], neurons: Neurons) -> None:
         def longest(sizes: list[int], dtype: torch.dtype) -> Tensor:
             return torch.empty(max(sizes, default=0), dtype=dtype, device=device)
 
@@ -33,6 +39,7 @@ class _Memory:
         self.directions = longest([wave.elements for wave in own], torch.bfloat16)
         self.spare = longest([wave.elements for wave in at_work if wave.hops], torch.bfloat16)
         self.scratch = longest([wave.scratch_bytes for wave in at_work], torch.uint8)
+        self.neurons = neurons
 
 
 def _orthogonalise(wave: Wave, memory: _Memory) -> None:
@@ -42,7 +49,7 @@ def _orthogonalise(wave: Wave, memory: _Memory) -> None:
     # Autocast would choose a dtype of its own for the products.
     with torch.autocast(wave.team.working_device.type, enabled=False):
         for batch in wave.batches:
-            batch.orthogonalise(buffers[0], memory.scratch)
+            batch.orthogonalise(buffers[0], memory.scratch, memory.neurons)
     for hop in wave.hops[::-1]:
         buffers = hop.scatter(*buffers)
 
@@ -63,16 +70,34 @@ def _run(
         if wave.team.wire_device:
             directions.copy_(working.directions[: wave.elements])
         yield Stage(True, directions, wave.places)
+    for memory in memories.values():
+        memory.neurons.keep()
 
 
 # Stepping in backward has a schedule for each bucket.
 @functools.lru_cache(maxsize=256)
-def _waves(survey: Survey, copied: tuple[int, ...]) -> list[Wave]:
-    return schedule(survey.members(), copied)
+def _plan(survey: Survey, copied: tuple[int, ...]) -> tuple[list[Wave], _Layout]:
+    members = {member.position: member for member in survey.members()}
+    layout: _Layout = {}
+    for member in members.values():
+        if member.moments:
+            layout.setdefault(member.team.working_device, []).append(member.moments)
+    for own in layout.values():
+        own.sort()
+        for moments, start in zip(own, accumulate((each.size for each in own), initial=0)):
+            member = members[moments.position]
+            members[moments.position] = member._replace(first_neuron=start + member.first_neuron)
+    return schedule(members.values(), copied), layout
 
 
-def stages_of(survey: Survey, stepped: set[int], copied: tuple[int, ...]) -> Iterator[Stage]:
+def stages_of(
+    survey: Survey, stepped: set[int], copied: tuple[int, ...], find: FindState, name: Namer
+) -> Iterator[Stage]:
     """Allocates at once. The work is done as the result is iterated."""
-    waves = _waves(survey, copied)
+    waves, layout = _plan(survey, copied)
     devices = {device for wave in waves for device in (wave.team.device, wave.team.working_device)}
-    return _run(waves, {device: _Memory(device, waves) for device in devices}, stepped)
+    memories = {
+        device: _Memory(device, waves, Neurons(device, layout.get(device, []), find, name))
+        for device in sorted(devices, key=str)
+    }
+    return _run(waves, memories, stepped)

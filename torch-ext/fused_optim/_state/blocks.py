@@ -1,4 +1,7 @@
-"""8-bit moments: a code for each element, and a scale for each block of a rank's own elements."""
+"""8-bit moments: a code for each element, and a scale for each block of a rank's own elements.
+
+A rule that goes by rows begins a new block in each row, so its scales have rows too.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,15 @@ from .._types import Entry
 
 def block_count(elements: int) -> int:
     return -(-elements // BLOCK_SIZE)
+
+
+def row_scales_shape(param: Tensor) -> tuple[int, int]:
+    return param.shape[:1].numel(), block_count(param.shape[1:].numel())
+
+
+def _width(rule: Rule, shape: torch.Size) -> int:
+    """After so many elements a new block begins."""
+    return shape[rule.by_rows :].numel()
 
 
 def inverse(order: Sequence[int]) -> list[int]:
@@ -39,22 +51,43 @@ def order_in(layout: object, param: Tensor) -> list[int]:
     return numbers[:-1]
 
 
+def order_of(entry: Entry, param: Tensor, rule: Rule) -> list[int]:
+    return list(range(param.dim())) if rule.by_rows else order_in(entry[BLOCK_LAYOUT], param)
+
+
+def assemble(
+    rule: Rule, param: Tensor, order: list[int], parts: dict[State, tuple[Tensor, Tensor]]
+) -> Entry:
+    """An entry with this rank's codes and scales."""
+    entry = {} if rule.by_rows else {BLOCK_LAYOUT: new_layout(order, local(param).numel())}
+    for state, (codes, scales) in parts.items():
+        entry[state.codes] = _dtensor.like(param, codes)
+        entry[state.scales] = (
+            _dtensor.like(param, scales, row_scales_shape(param)) if rule.by_rows else scales
+        )
+    return entry
+
+
 def empty_codes(param: Tensor, order: Sequence[int], device: torch.device | str) -> Tensor:
     return torch.empty_permuted(local(param).shape, [*order], dtype=torch.int8, device=device)
 
 
-def create(rule: Rule, param: Tensor, moments: Sequence[State], device: torch.device) -> Entry:
-    """Zero moments, whose blocks follow the parameter's memory."""
-    if not moments:
-        return {}
+def create(
+    rule: Rule, param: Tensor, moments: Sequence[State], device: torch.device, is_row_major: bool
+) -> Entry:
+    """Zero moments. Unless `is_row_major`, their blocks follow the parameter's memory."""
     shard, order = local(param), list(range(param.dim()))
-    if shard is param and not (shard.is_contiguous() or rule.factored_moments):
+    if shard is param and not (shard.is_contiguous() or is_row_major):
         order.sort(key=shard.stride, reverse=True)
-    entry, blocks = {BLOCK_LAYOUT: new_layout(order, shard.numel())}, block_count(shard.numel())
-    for state in moments:
-        entry[state.codes] = _dtensor.like(param, empty_codes(param, order, device).zero_())
-        entry[state.scales] = torch.zeros(blocks, dtype=torch.float32, device=device)
-    return entry
+    shape = row_scales_shape(shard) if rule.by_rows else [block_count(shard.numel())]
+    parts = {
+        state: (
+            empty_codes(param, order, device).zero_(),
+            torch.zeros(shape, dtype=torch.float32, device=device),
+        )
+        for state in moments
+    }
+    return assemble(rule, param, order, parts) if moments else {}
 
 
 def _empties(count: int, length: int, dtype: torch.dtype) -> list[Tensor]:
@@ -66,17 +99,19 @@ def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
 
 
-def pack(rule: Rule, param: Tensor, values: dict[State, Tensor], device: torch.device) -> Entry:
-    """New 8-bit moments with the local `values`, rounded to nearest."""
-    entry = create(rule, param, list(values), device)
-    order, elements = order_in(entry[BLOCK_LAYOUT], param), local(param).numel()
+def pack(rule: Rule, param: Tensor, values: dict[State, Tensor], entry: Entry) -> Entry:
+    """Fills the new 8-bit moments of `entry` with the local `values`, rounded to nearest."""
+    order, shape = order_of(entry, param, rule), local(param).shape
     flat = [_flat(value.permute(order), torch.float32) for value in values.values()]
-    codes = _empties(len(flat), elements, torch.int8)
-    scales = _empties(len(flat), block_count(elements), torch.float32)
-    _native.convert_blocks(rule.name, rule.bits_of(values), flat, codes, scales, BLOCK_SIZE, True)
-    for state, own_codes, own_scales in zip(values, codes, scales):
+    homes = [local(entry[state.scales]) for state in values]
+    codes = _empties(len(flat), shape.numel(), torch.int8)
+    scales = _empties(len(flat), homes[0].numel(), torch.float32)
+    _native.convert_blocks(
+        rule.name, rule.bits_of(values), flat, codes, scales, BLOCK_SIZE, _width(rule, shape), True
+    )
+    for state, home, own_codes, own_scales in zip(values, homes, codes, scales):
         local(entry[state.codes]).permute(order).copy_(own_codes.view(flat[0].shape))
-        entry[state.scales].copy_(own_scales)
+        home.copy_(own_scales.view(home.shape))
     return entry
 
 
@@ -92,7 +127,8 @@ def unpack(
     flat = [_flat(own.permute(order), torch.int8) for own in codes]
     values = _empties(len(flat), flat[0].numel(), torch.float32)
     scales = [_flat(own, torch.float32) for own in scales]
+    width = _width(rule, flat[0].shape)
     _native.convert_blocks(
-        rule.name, rule.bits_of(moments), values, flat, scales, block_size, False
+        rule.name, rule.bits_of(moments), values, flat, scales, block_size, width, False
     )
     return [value.view(flat[0].shape).permute(inverse(order)) for value in values]

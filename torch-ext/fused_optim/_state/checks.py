@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _dtensor
-from .._rules import BLOCK_LAYOUT, RESIDUAL, STEP, Rule, State
+from .._rules import BLOCK_LAYOUT, CODES, RESIDUAL, STEP, Rule, State
 from .._torch_internals import local, spec_of
 from .._types import Entry
 from . import blocks, runs
@@ -22,13 +22,13 @@ def has_own_state(entry: Mapping[str, object] | None, rule: Rule) -> bool:
 
 
 def is_packed(entry: Entry) -> bool:
-    return entry.get(BLOCK_LAYOUT) is not None
+    return entry.get(BLOCK_LAYOUT) is not None or not CODES.isdisjoint(entry)
 
 
 def has_runs(entry: Entry) -> bool:
     """Whether its 8-bit scales are a checkpoint's. Live ones are flat."""
     scales = (value for key, value in entry.items() if key.endswith("_scale"))
-    return is_packed(entry) and any(getattr(value, "ndim", 0) > 1 for value in scales)
+    return BLOCK_LAYOUT in entry and any(getattr(value, "ndim", 0) > 1 for value in scales)
 
 
 def key_in(entry: Entry, state: State) -> str:
@@ -81,10 +81,12 @@ def _expect_no_negatives(key: str, value: Tensor) -> None:
         raise ValueError(f"{key}: expected no negative values, got some")
 
 
-def _check_packed(entry: Entry, state: State, param: Tensor, order: list[int]) -> None:
+def _check_packed(entry: Entry, state: State, param: Tensor, rule: Rule, order: list[int]) -> None:
     _expect_like(entry, state.codes, param, param.shape, torch.int8)
     scales = _expect_dense(state.scales, entry.get(state.scales))
-    if scales.dim() == 1:  # as they are in a live state
+    if rule.by_rows:
+        _expect_like(entry, state.scales, param, blocks.row_scales_shape(param), torch.float32)
+    elif scales.dim() == 1:  # as they are in a live state
         shard = local(param)
         _expect_like(entry, state.scales, shard, [blocks.block_count(shard.numel())], torch.float32)
     else:
@@ -99,7 +101,12 @@ def _check_values(entry: Entry, state: State, param: Tensor) -> None:
     like = param if state.extent == "element" else param.real
     like = like if state.is_sharded else local(like)
     dtype = torch.uint8 if state.key == RESIDUAL else None
-    _expect_like(entry, state.key, like, state.shape_for(param), dtype)
+    # Only the group tells how many long sides there are.
+    is_any_length = state.extent == "long side"
+    shape = (
+        [torch.as_tensor(entry[state.key]).numel()] if is_any_length else state.shape_for(param, {})
+    )
+    _expect_like(entry, state.key, like, shape, dtype)
     if state.kind in ("squared", "count", "factored"):
         _expect_no_negatives(state.key, entry[state.key])
 
@@ -109,7 +116,9 @@ def _own_part(key: str, value: Any, param: Tensor, rule: Rule, order: list[int])
     if not isinstance(value, Tensor) or spec_of(value) is not None:
         return value
     if any(key == state.scales for state in rule.moments) and value.dim() > 1:
-        return runs.own_part(value, param, order)
+        return (
+            _dtensor.own_part(value, param) if rule.by_rows else runs.own_part(value, param, order)
+        )
     is_whole = key in rule.sharded_keys and value.shape[: param.dim()] == param.shape[: value.dim()]
     return (
         _dtensor.own_part(value, param)
@@ -120,21 +129,24 @@ def _own_part(key: str, value: Any, param: Tensor, rule: Rule, order: list[int])
 
 def checked(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     """The entry, with this rank's part of each state. It refuses one that could be misread."""
-    packed = is_packed(entry) or any(state.codes in entry for state in rule.moments)
+    packed = is_packed(entry)
     kept = [state for state in rule.states if state.is_kept_for(param)]
-    always = (s for s in kept if s.option is None or rule.has_two_extents(s))
-    required = [STEP, *[BLOCK_LAYOUT] * packed]
-    required += {s.codes if packed and s.is_moment else s.key: True for s in always}
+    always = [state for state in kept if state.option is None]
+    # Of a state with two extents, the last that is there.
+    either = [state for state in kept if rule.has_two_extents(state)]
+    always += [s for s in either if entry.get(key_in(entry, s)) is not None][-1:] or either[:1]
+    required = [STEP, *[BLOCK_LAYOUT] * (packed and not rule.by_rows)]
+    required += {key_in(entry, state): True for state in always}
     if any(entry.get(key) is None for key in required):
         raise ValueError(f"expected the state {required}, got {list(entry)}")
     step_in(entry)
 
-    order = blocks.order_in(entry[BLOCK_LAYOUT], param) if packed else []
+    order = blocks.order_of(entry, param, rule) if packed else []
     if spec_of(param) is not None:
         entry = {key: _own_part(key, value, param, rule, order) for key, value in entry.items()}
     for state in (own for own in kept if entry.get(key_in(entry, own)) is not None):
         if packed and state.is_moment:
-            _check_packed(entry, state, param, order)
+            _check_packed(entry, state, param, rule, order)
         elif not rule.has_two_extents(state) or (
             (state.extent == "row") == has_one_per_row(entry.get(state.key), param)
         ):

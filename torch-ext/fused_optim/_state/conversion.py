@@ -7,8 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _dtensor
-from .._rules import BLOCK_LAYOUT, BLOCK_SIZE, STEP, State
+from .._rules import BLOCK_SIZE, STEP, State
 from .._torch_internals import local
 from .._types import Entry
 from . import blocks, runs
@@ -47,29 +46,37 @@ class Conversion:
         values = {s.key: local(entry[s.key]) for s in wanted if entry.get(s.key) is not None}
 
         if is_packed(entry) and found:
-            order = blocks.order_in(entry[BLOCK_LAYOUT], param)
+            order, block_size = blocks.order_of(entry, param, rule), BLOCK_SIZE
             codes = [local(entry[state.codes]) for state in found]
-            scales, block_size = runs.flat([entry[state.scales] for state in found], param, order)
-            if schema.is_packed and found == moments and block_size == BLOCK_SIZE:
+            scales = [entry[state.scales] for state in found]
+            if not rule.by_rows:
+                scales, block_size = runs.flat(scales, param, order)
+            scales = list(map(local, scales))
+            is_in_order = order == sorted(order) or not schema.is_row_major
+            if schema.is_packed and found == moments and block_size == BLOCK_SIZE and is_in_order:
                 result.update(self._same_blocks(found, codes, scales, order))
             else:
                 decoded = blocks.unpack(rule, found, codes, scales, order, block_size)
                 values.update({state.key: value for state, value in zip(found, decoded)})
             keeps_float32 = False
-        if schema.is_packed and moments and BLOCK_LAYOUT not in result:
-            shape = local(param).shape
-            starts = {
-                s: torch.full((), s.start or 0.0, device="cpu").expand(shape) for s in moments
+        # A moment may have been one for each row, under the same key.
+        has_values = [*found, *(s for s in wanted if rule.has_two_extents(s) and s.key in values)]
+        if schema.is_packed and moments and not is_packed(result):
+            given = {
+                state: _in_extent(state, values[state.key], local(param), torch.float32)
+                if state in has_values
+                else torch.full((), schema.start_of(state), device="cpu").expand(local(param).shape)
+                for state in moments
             }
-            given = {s: values[s.key] if s in found else starts[s] for s in moments}
-            result.update(blocks.pack(rule, param, given, schema.device_for(param)))
+            result.update(blocks.pack(rule, param, given, schema.new_blocks(param, moments)))
 
         for state in (own for own in wanted if not (schema.is_packed and own.is_moment)):
-            if state.key not in values or (state.is_moment and state not in found):
+            if state.key not in values or (state.is_moment and state not in has_values):
                 shard = schema.first_value(state, param, entry)
             else:
                 # The first moment tells the dtype of one that may have been per row.
-                model = values[moments[0].key if rule.has_two_extents(state) else state.key]
+                first = moments[0] if moments and rule.has_two_extents(state) else state
+                model = values.get(first.key, values[state.key])
                 shard = self._fitted(
                     state, values[state.key], model.dtype if keeps_float32 else None
                 )
@@ -101,10 +108,10 @@ class Conversion:
     def _same_blocks(
         self, moments: list[State], codes: list[Tensor], scales: list[Tensor], order: list[int]
     ) -> Entry:
-        entry = {BLOCK_LAYOUT: blocks.new_layout(order, local(self.param).numel())}
-        for state, own_codes, own_scales in zip(moments, codes, scales):
-            shard = self._in_form(own_codes, blocks.empty_codes(self.param, order, "meta"))
-            entry[state.codes] = _dtensor.like(self.param, shard)
-            form = torch.empty(own_scales.shape, dtype=torch.float32, device="meta")
-            entry[state.scales] = self._in_form(own_scales, form)
-        return entry
+        of_codes = blocks.empty_codes(self.param, order, "meta")
+        of_scales = torch.empty(scales[0].shape, dtype=torch.float32, device="meta")
+        parts = {
+            state: (self._in_form(own_codes, of_codes), self._in_form(own_scales, of_scales))
+            for state, own_codes, own_scales in zip(moments, codes, scales)
+        }
+        return blocks.assemble(self.schema.rule, self.param, order, parts)

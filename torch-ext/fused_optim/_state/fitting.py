@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def _state_fits(state: State, entry: Entry, param: Tensor, schema: Schema) -> bo
         return value is not None and schema.is_packed
     dtype, dims = getattr(value, "dtype", param.dtype), getattr(value, "ndim", 0)
     if schema.rule.has_two_extents(state):
-        first = getattr(entry.get(schema.moments[0].key), "dtype", dtype)
+        first = getattr(entry.get(schema.rule.moments[0].key), "dtype", dtype)
         if dims > 1 if state.extent == "row" else dims < param.dim() or dtype != first:
             return False
     wanted = schema.dtype(state, param, dtype)
@@ -49,7 +49,12 @@ def _state_fits(state: State, entry: Entry, param: Tensor, schema: Schema) -> bo
 
 def _fits(entry: Entry, param: Tensor, schema: Schema) -> bool:
     """Whether the entry has the schema's keys and dtypes. The step checks the rest."""
-    has_live_blocks = getattr(entry.get(BLOCK_LAYOUT), "is_cpu", False) and not has_runs(entry)
+    layout: Any = entry.get(BLOCK_LAYOUT)
+    has_live_blocks = schema.rule.by_rows or (
+        getattr(layout, "is_cpu", False)
+        and not has_runs(entry)
+        and not (schema.is_row_major and (layout[:-1].diff() < 0).any())
+    )
     return (
         entry.get(STEP) is not None
         and (schema.master_weights or RESIDUAL not in entry)

@@ -54,6 +54,7 @@ def _for_rows(flags: Tensor, like: Tensor) -> Tensor:
 
 def _take(tensor: Tensor, rows: Tensor, start: float = 0) -> Tensor:
     """`start` is for row -1."""
+    rows = rows.to(tensor.device)
     if len(tensor) == 0:
         return tensor.new_full((len(rows), *tensor.shape[1:]), start)
     return tensor[rows].masked_fill_(_for_rows(rows < 0, tensor), start)
@@ -61,12 +62,14 @@ def _take(tensor: Tensor, rows: Tensor, start: float = 0) -> Tensor:
 
 def _take_packed(entry: Entry, old: Tensor, schema: Schema, rows: Tensor) -> Entry:
     """Rows of whole blocks keep their bits. Other rows are decoded, to be rounded once more."""
-    moments, order = moments_in(entry, schema.rule), blocks.order_in(entry[BLOCK_LAYOUT], old)
+    moments, order = moments_in(entry, schema.rule), blocks.order_of(entry, old, schema.rule)
     codes, scales = [entry[s.codes] for s in moments], [entry[s.scales] for s in moments]
+    if schema.rule.by_rows:
+        return {key: _take(entry[key], rows) for s in moments for key in (s.codes, s.scales)}
     width = old.shape[1:].numel()
     if width % BLOCK_SIZE != 0 or order[0] != 0:
         values = blocks.unpack(schema.rule, moments, codes, scales, order, BLOCK_SIZE)
-        return {state.key: _take(own, rows.cpu()) for state, own in zip(moments, values)}
+        return {state.key: _take(own, rows) for state, own in zip(moments, values)}
     taken = {BLOCK_LAYOUT: blocks.new_layout(order, len(rows) * width)}
     for state, own_codes, own_scales in zip(moments, codes, scales):
         taken[state.codes] = _take(own_codes, rows)
@@ -100,12 +103,16 @@ def _state_for(
         has_no_rows = state.extent == "tensor" or (state.extent, old.dim()) == ("matrix column", 2)
         if has_no_rows or state.key not in entry:
             continue
-        taken[state.key] = own = _take(entry[state.key], rows, state.start or 0)
+        # Only the ratios of these count, and new ones beside old ones would be far too small.
+        if state.extent == "long side":
+            del taken[state.key]
+            continue
+        taken[state.key] = own = _take(entry[state.key], rows, schema.start_of(state))
         if state.start is None:
-            own.copy_(torch.where(_for_rows(rows < 0, own), weights.to(own.dtype), own))
+            own[(rows < 0).to(own.device)] = weights[rows < 0].to(own)
         # A residual belongs to its weight, which a split may have moved.
         if state.key == RESIDUAL and has_old_weights:
-            own.masked_fill_((weights != _take(old, rows)).unsqueeze(-1), 0)
+            own.masked_fill_((weights != _take(old, rows)).unsqueeze(-1).to(own.device), 0)
     if is_packed(entry):
         taken.update(_take_packed(entry, old, schema, rows))
     if spec_of(new) is not None:
@@ -123,19 +130,20 @@ def replace(fitter: Fitter, old: Tensor, new: Tensor, rows: Any) -> None:
     if old in fitter.graphs:
         raise graph_refusal("replace_parameter makes a new state")
     (group, index), entry = places[id(old)], fitter.state.get(old, {})
-    wanted, beside = (Schema(fitter.rule, own) for own in (group, {**group, "offload": False}))
-    if wanted.is_offloaded(old):  # collectives cannot reach it there
+    wanted = working = Schema(fitter.rule, group)
+    if wanted.is_offloaded(old) and spec_of(old) is not None:  # collectives cannot reach it there
+        working = Schema(fitter.rule, {**group, "offload": False})
         entry = {
             key: _dtensor.like(value, local(value).to(local(old).device), value.shape)
             if key in fitter.rule.offloaded_keys
             else value
             for key, value in entry.items()
         }
-    before = _as_it_was(old, entry, beside)
+    before = _as_it_was(old, entry, working)
     rows = _checked_rows(rows, before, new)
     if has_own_state(entry, fitter.rule):
         entry = _state_for(
-            new, before, fitter.adopt(entry, before, group), beside, rows, new is not old
+            new, before, fitter.adopt(entry, before, group), working, rows, new is not old
         )
         with explaining_shortage(fitter.rule, fitter.groups):
             entry = wanted.settled(Conversion(new, wanted).convert(entry), new)

@@ -153,9 +153,11 @@ def flat(given: list[Tensor], param: Tensor, order: list[int]) -> tuple[list[Any
 
 def by_runs(entry: Entry, param: Tensor, rule: Rule) -> Entry:
     """A checked entry of 8-bit moments, with shapes that do not depend on the sharding."""
+    if rule.by_rows:
+        return entry
     order = blocks.order_in(entry[BLOCK_LAYOUT], param)
-    # torch broadcasts a state only if all its tensors are on one device.
-    device = local(entry[rule.moments[0].codes]).device
     keys = [state.scales for state in rule.moments if state.codes in entry]
+    # torch broadcasts a state only if all its tensors are on one device.
+    device = local(entry[keys[0]]).device
     scales = {key: _spread_over_runs(entry[key], param, order) for key in keys}
     return {**entry, **scales, BLOCK_LAYOUT: blocks.new_layout(order, param.numel()).to(device)}

@@ -62,6 +62,8 @@ class Schema:
         self.master_weights = bool(group.get("master_weights"))
         self.averages = group.get("ema_decay") is not None
         self.offloads = bool(group.get("offload"))
+        # Where an element's place must tell its row and column.
+        self.is_row_major = bool(rule.factored_moments) or torch.is_tensor(group.get("lr_scale"))
 
     def has_residual(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype == torch.bfloat16
@@ -94,13 +96,12 @@ class Schema:
     def form(self, state: State, param: Tensor, found: torch.dtype | None = None) -> Tensor:
         """A meta tensor like this rank's part of the state."""
         shard, dtype = local(param), self.dtype(state, param, found)
-        # A rule with factored moments goes through the elements row by row.
-        order = torch.contiguous_format if self.rule.factored_moments else torch.preserve_format
+        order = torch.contiguous_format if self.is_row_major else torch.preserve_format
         if state.extent == "element":
             dtype = torch.int16 if state.key == RESIDUAL else dtype
             form = torch.empty_like(shard, dtype=dtype, device="meta", memory_format=order)
             return master.as_bytes(form) if state.key == RESIDUAL else form
-        shape = state.shape_for(shard if state.is_sharded else param)
+        shape = state.shape_for(shard if state.is_sharded else param, self._group)
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def is_offloaded(self, param: Tensor) -> bool:
@@ -110,23 +111,35 @@ class Schema:
         is_moved = extent == "element" and self.is_offloaded(param)
         return torch.device("cpu") if is_moved else local(param).device
 
+    def start_of(self, state: State) -> float:
+        return state.start_in(self._group)
+
+    def new_blocks(self, param: Tensor, moments: Sequence[State]) -> Entry:
+        is_row_major = self.is_row_major or self.rule.by_rows
+        return blocks.create(self.rule, param, moments, self.device_for(param), is_row_major)
+
     def first_value(self, state: State, param: Tensor, entry: Entry) -> Tensor:
         """Of this rank's part. It is not pinned yet."""
         form, device = self.form(state, param), self.device_for(param, state.extent)
         if state.start is None:
             weight = local(master.exact_weight(param, entry.get(RESIDUAL), device, form.dtype))
-            weight = weight.contiguous() if self.rule.factored_moments else weight
-            every = int(self._group.get(state.every, 1)) if state.every else 1
+            weight = weight.contiguous() if self.is_row_major else weight
+            every = int(self._group.get(state.start_key, 1)) if state.start_key else 1
             return weight if every == 1 else _sampled(weight, param, every)
         # Rows that begin to count have been there for all earlier steps.
-        start = float(entry.get(STEP, 0)) if state.kind == "count" else state.start
+        start = float(entry.get(STEP, 0)) if state.kind == "count" else self.start_of(state)
         return torch.full_like(form, start, device=device)
 
     def create(self, param: Tensor) -> Entry:
         entry, states = {STEP: new_counter(param, 0)}, self.states_for(param, {})
         self.refuse_what_is_not_built(param)
         if self.is_packed:
-            entry.update(blocks.create(self.rule, param, self.moments, self.device_for(param)))
+            entry.update(self.new_blocks(param, self.moments))
+            starts = [self.start_of(state) for state in self.moments]
+            if any(starts) and not (param.is_meta or is_fake(param)):
+                shape = local(param).shape
+                values = [torch.full((), own, device="cpu").expand(shape) for own in starts]
+                blocks.pack(self.rule, param, dict(zip(self.moments, values)), entry)
         for state in (own for own in states if not (self.is_packed and own.is_moment)):
             entry[state.key] = placed(state, param, self.first_value(state, param, {}))
         return self.settled(entry, param)
@@ -158,7 +171,7 @@ def placed(state: State, param: Tensor, shard: Tensor) -> Tensor:
     if not state.is_sharded:
         return shard
     is_alike = state.extent == "element" and state.key != RESIDUAL
-    return _dtensor.like(param, shard, None if is_alike else state.shape_for(param))
+    return _dtensor.like(param, shard, None if is_alike else state.shape_for(param, {}))
 
 
 def pinned_bytes(rule: Rule, groups: Sequence[Group]) -> int:
@@ -178,8 +191,4 @@ def explaining_shortage(rule: Rule, groups: Sequence[Group]) -> Iterator[None]:
     try:
         yield
     except pinned.Shortage as error:
-        needed = pinned_bytes(rule, groups)
-        raise RuntimeError(
-            f"offload=True needs {needed / 2**30:.2f} GiB ({needed} bytes) of pinned host memory "
-            f"for the state, and could not get it: {error}"
-        ) from None
+        raise error.explained("offload", pinned_bytes(rule, groups), "the state") from None

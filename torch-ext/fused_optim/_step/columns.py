@@ -34,7 +34,12 @@ def with_state_columns(rule: str, columns: Columns) -> Columns:
 
 def check_placements(request: Request, columns: Columns) -> None:
     _dtensor.refuse_partial(columns["param"], request.name_tensor)
-    for key in RULES[request.rule].sharded_keys:
+    rule = RULES[request.rule]
+    needs = (rule.needs_whole_rows(group) for group in request.groups)
+    each = (need for need, group in zip(needs, request.groups) for _ in group["params"])
+    by_rows = [param if need else None for need, param in zip(each, columns["param"])]
+    _dtensor.expect_whole_rows(by_rows, request.name_tensor)
+    for key in rule.sharded_keys:
         if key in columns:
             _dtensor.expect_placed_alike(key, columns[key], columns["param"], request.name_tensor)
 

@@ -111,8 +111,9 @@ def _columns(
 
 
 def _norm(request: Request, params: list[Tensor], grads: list[Any], is_sharded: bool) -> Tensor:
-    if RULES[request.rule].by_rows:
-        masks = _dtensor.local_masks(params, request.mask_of_each(), request.name_tensor)
+    if (rule := RULES[request.rule]).takes_sparse:
+        masks = request.mask_of_each()
+        masks = _dtensor.local_masks(params, masks, request.name_tensor) if rule.by_rows else masks
         with torch.no_grad():
             grads = list(map(visible_part, local_tensors(grads), masks))
     if is_sharded:
@@ -173,7 +174,9 @@ def step_gathered(request: LiveRequest, fitter: Fitter | None) -> None:
 
 def has_sparse_gradients(rule: Rule, groups: Sequence[Group]) -> bool:
     """torch.compile breaks its graph at those, and torch 2.10 then loses the recorded norm."""
-    grads = [param.grad for group in (groups if rule.by_rows else []) for param in group["params"]]
+    grads = [
+        param.grad for group in (groups if rule.takes_sparse else []) for param in group["params"]
+    ]
     return any([grad is not None and grad.is_sparse for grad in grads])
 
 
@@ -182,8 +185,8 @@ def share_scalars(fitter: Fitter, record: Record) -> None:
         record.shared = shared_scalars(record.shared, keys, fitter.groups)
 
 
-def prepare(fitter: Fitter, record: Record) -> None:
-    """What comes before each step, or before each compilation of one."""
+def prepare(fitter: Fitter, record: Record) -> bool:
+    """Readies the record for a step. True if the groups may have other keys than at the last."""
     if fitter.state is record.own_state:
         record.loans.end()
     elif any(map(has_runs, fitter.state.values())):
@@ -192,13 +195,15 @@ def prepare(fitter: Fitter, record: Record) -> None:
             "use load_state_dict"
         )
     # Looking at every key of many groups would take a fifth of a step.
-    if record.checked_keys != (keys := sum(map(len, fitter.groups))):
+    keys = sum(map(len, fitter.groups))
+    if has_other_keys := record.checked_keys != keys:
         foreign = [has_foreign_keys(fitter.rule, group) for group in fitter.groups]
         record.checked_keys = 0 if any(foreign) else keys
     share_scalars(fitter, record)
     if record.skips is None and _skips_nonfinite(fitter.groups):
         params = (param for group in fitter.groups for param in group["params"])
         record.skips = new_counts(local(next(params, torch.empty(0))).device)
+    return has_other_keys
 
 
 def _refuse_what_fsdp1_breaks(fitter: Fitter, measures: bool) -> None:

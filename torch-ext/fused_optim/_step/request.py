@@ -123,7 +123,20 @@ class Request:
         survey = survey_of(
             self.groups, params, stepped, self.shardings, self.replicas, self.name_tensor
         )
-        return iter(()) if self.rehearses else stages_of(survey, stepped, copied)
+
+        def find(key: str, position: int) -> Tensor | None:
+            if position not in stepped:
+                return None
+            if self.columns and "entry" not in self.columns:
+                return self.columns[key][position]
+            entry = (
+                self.columns["entry"][position] if self.columns else self.state[params[position]]
+            )
+            return entry[key]
+
+        if self.rehearses:
+            return iter(())
+        return stages_of(survey, stepped, copied, find, self.name_tensor)
 
     def mask_of_each(self) -> list[Any]:
         """For each parameter of the groups."""

@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._dtensor import Sharding
+from .._dtensor import Sharding, all_reduce, indices_on
 from .._native import DECLARED
 from .._rules import in_parts
-from .._torch_internals import process_group_named
 
 # A parameter's row has its sums and their number of elements, and then the scalars for all.
 _SUMS, _WORDS = DECLARED["sum_words"], DECLARED["sum_words"] + DECLARED["most_scalars"]
-
-
-@functools.lru_cache(maxsize=256)
-def _indices(positions: tuple[int, ...], device: torch.device) -> Tensor:
-    """Copying them to a GPU at every step would wait for it."""
-    return torch.tensor(positions, device=device)
-
-
-def _all_reduce(sums: Tensor, group_name: str, mesh_device: str) -> Tensor:
-    own = sums if sums.device.type == mesh_device else sums.to(mesh_device)  # offloaded shards
-    torch.distributed.all_reduce(own, group=process_group_named(group_name))
-    return own.to(sums.device)
 
 
 class TensorSums:
@@ -57,8 +43,8 @@ class TensorSums:
                 cut_by.setdefault((group_name, device, mesh_device), []).append(position)
         for (group_name, device, mesh_device), positions in cut_by.items():
             rows = self.on(torch.device(device))[:, :_SUMS]
-            indices = _indices(tuple(positions), rows.device)
-            rows.index_copy_(0, indices, _all_reduce(rows[indices], group_name, mesh_device))
+            indices = indices_on(tuple(positions), rows.device)
+            rows.index_copy_(0, indices, all_reduce(rows[indices], group_name, mesh_device))
         if self._shared is not None and self._rows:
             sums = [rows[:, :_SUMS].sum(0).to(self._shared.device) for rows in self._rows.values()]
             for rows in self._rows.values():
@@ -107,4 +93,4 @@ class LineSums:
     def add_up(self, moment: int) -> None:
         for (_, _, mesh_device, *group_names), sums in self._sums.items():
             for group_name in group_names:
-                sums[moment].copy_(_all_reduce(sums[moment], group_name, mesh_device))
+                sums[moment].copy_(all_reduce(sums[moment], group_name, mesh_device))

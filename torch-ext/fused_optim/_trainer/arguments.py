@@ -218,7 +218,9 @@ def _refuse_what_deepspeed_breaks(
             "remove 'optimizer' from the DeepSpeed config"
         )
     rule = RULES[cls._rule_name]
-    if rule.by_rows or rule.needs_whole_tensors(options):
+    if options.get("offload_gradients"):
+        raise ValueError("offload_gradients would move gradients that DeepSpeed keeps itself")
+    if rule.needs_whole_rows(options) or rule.needs_whole_tensors(options):
         raise ValueError(f"{cls.__name__} needs the parameters' shapes, which DeepSpeed flattens")
     if any(state.kind == "weight" for state in rule.states):
         raise ValueError(f"{cls.__name__} sets the model's weights, and DeepSpeed gives it copies")

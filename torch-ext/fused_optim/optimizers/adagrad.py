@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from .._dense_optimizer import DenseOptimizer
 from .._types import Number, Params
 
 
 class Adagrad(DenseOptimizer):
-    """`torch.optim.Adagrad` for dense gradients, with clipping and precision options.
+    """`torch.optim.Adagrad` for dense and sparse gradients, with clipping and precision options.
 
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.
@@ -18,6 +18,7 @@ class Adagrad(DenseOptimizer):
         weight_decay: added to the gradient as an L2 penalty.
         initial_accumulator_value: what the sums of squares start from.
         eps: added to the denominator.
+        second_moment: "per_row" keeps one sum for a row, of the means of its squared gradients.
         differentiable: must be False.
     """
 
@@ -33,6 +34,7 @@ class Adagrad(DenseOptimizer):
         eps: float = 1e-10,
         foreach: bool | None = None,
         *,
+        second_moment: Literal["per_element", "per_row"] = "per_element",
         differentiable: bool = False,
         **options: Any,
     ) -> None:

@@ -83,6 +83,8 @@ def _check_like_torch(options: Group) -> None:
 class Adam(DenseOptimizer):
     """`torch.optim.Adam`, with clipping and precision options inside the same pass.
 
+    A group may have `lr_scale`, a tensor that broadcasts to one row and multiplies `lr` there.
+
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.
         lr: the learning rate, a number or a one-element tensor.
@@ -132,6 +134,8 @@ class Adam(DenseOptimizer):
 
 class AdamW(Adam):
     """`torch.optim.AdamW`, with clipping and precision options inside the same pass.
+
+    A group may have `lr_scale`, a tensor that broadcasts to one row and multiplies `lr` there.
 
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.

@@ -48,6 +48,7 @@ class Muon(DenseOptimizer):
             "spectral_unclamped".
         adamw_betas, adamw_eps: for the groups with `use_muon=False`.
         cautious_decay: do not decay a weight that the update moves away from zero.
+        normuon_beta: the decay of NorMuon's moments, which even out each update's neurons.
         process_group: DDP's replicas, which then share the work. DTensors follow their mesh.
     """
 
@@ -71,6 +72,7 @@ class Muon(DenseOptimizer):
         adamw_betas: tuple[Number, Number] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         cautious_decay: bool = False,
+        normuon_beta: float | None = None,
         process_group: torch.distributed.ProcessGroup | None = None,
         **options: Any,
     ) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from .._optimizer import FusedOptimizer, evaluate
+from .._options import plain
 from .._step.functional import expect_list, refuse_negative, step_lists
-from .._types import Closure, Masks, Number, Params, Rounding
+from .._types import Closure, Group, Masks, Number, Params, Rounding
 
 
 def selective_adam(
@@ -74,11 +76,21 @@ def _checked_mask(mask: object) -> Tensor | None:
     return mask
 
 
+def _checked_entry(mask: Any, number: int) -> Any:
+    if not (mask is None or mask is True or isinstance(mask, Tensor)):
+        raise TypeError(
+            f"mask of group {number}: expected a tensor or None, or True for all rows, "
+            f"got {mask if mask is False else type(mask).__name__}"
+        )
+    return mask
+
+
 class SelectiveAdam(FusedOptimizer):
     """Adam on the visible rows only, for Gaussian splatting and embeddings.
 
     A group may have `lr_scale`, a tensor that broadcasts to one row and multiplies `lr` there.
-    Clipping goes by the visible rows' norm. `ema_decay`, `offload` and 8-bit states are refused.
+    It may have a `mask`, for the steps that are given none. Clipping goes by the visible rows'
+    norm. `ema_decay` and `offload_gradients` are refused.
 
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.
@@ -97,7 +109,6 @@ class SelectiveAdam(FusedOptimizer):
     _optional_keys = {
         **FusedOptimizer._optional_keys,
         "decoupled_weight_decay": False,
-        "second_moment": "per_element",
         "maximize": False,
         "max_grad_norm": None,
         "skip_nonfinite": False,
@@ -142,7 +153,7 @@ class SelectiveAdam(FusedOptimizer):
             raise TypeError("expected visibility or visibility_mask, got both")
         masks = self._checked_masks(visibility_mask if visibility is None else visibility)
         loss = evaluate(closure)
-        self._take_step(masks, grad_norm)
+        self._take_step(self._with_own_masks(masks), grad_norm)
         return [group["lr"] for group in self.param_groups] if closure is None else loss
 
     def _checked_masks(self, masks: object) -> Masks:
@@ -153,13 +164,21 @@ class SelectiveAdam(FusedOptimizer):
                 f"mask: expected an entry for each of {len(self.param_groups)} groups, "
                 f"got {len(masks)}"
             )
-        for number, mask in enumerate(masks):
-            if not (mask is None or mask is True or isinstance(mask, Tensor)):
-                raise TypeError(
-                    f"mask of group {number}: expected a tensor or None, or True for all rows, "
-                    f"got {mask if mask is False else type(mask).__name__}"
-                )
-        return list(masks)
+        return [_checked_entry(mask, number) for number, mask in enumerate(masks)]
+
+    def _with_own_masks(self, masks: Masks) -> Masks:
+        own = [group.get("mask") for group in self.param_groups]
+        if isinstance(masks, Tensor) or all([mask is None for mask in own]):
+            return masks
+        pairs = enumerate(zip(masks or [None] * len(own), own))
+        return [_checked_entry(mask, n) if given is None else given for n, (given, mask) in pairs]
+
+    def _check_members(self, group: Group, number: int) -> None:
+        mask = plain(group.get("mask"))
+        if isinstance(mask, (list, tuple)):
+            device = next((param.device for param in group["params"]), None)
+            group["mask"] = mask = torch.tensor(mask, device=device)
+        _checked_entry(mask, number)
 
     def _required_keys(self) -> list[str]:
         return ["lr", "betas", "eps"]  # SparseAdam has no weight_decay

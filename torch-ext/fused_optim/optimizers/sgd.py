@@ -12,6 +12,8 @@ from .._types import Number, Params
 class SGD(DenseOptimizer):
     """`torch.optim.SGD`, with clipping and precision options inside the same pass.
 
+    Without momentum and decay it also steps sparse gradients, at the cost of their rows.
+
     Args:
         params: tensors, (name, tensor) pairs, or groups of them.
         lr: the learning rate.
