@@ -20,11 +20,11 @@ from kernels import get_local_kernel
 from tqdm import tqdm
 
 from . import timing
-from .cases import CAUTION, Case, all_cases, is_quick
+from .cases import CAUTION, CAUTIOUS_DECAY, NORMUON, Case, all_cases, is_quick
 from .ours import checked_step, optim, plain_step
 from .peers import Contender, peers_for
 from .report import Row, table, write_report
-from .training import measure_training
+from .training import measure_sdxl_lora, measure_training
 from .workloads import masks
 
 _FIRST_STEP = """
@@ -96,9 +96,9 @@ def measure_cases(
         ours = Contender("ours", partial(checked_step, optim, case), capturable=True)
         peers = [] if args.no_peers else list(peers_for(case, args.device))
         peers = peers[: 1 if args.quick or args.first_peer else None]
-        if case.section == "Row options":
+        if case.is_beside_our_plain_step:
             peers.append(Contender("ours, plain", partial(plain_step, case), capturable=True))
-        is_new = case.variation == CAUTION
+        is_new = case.variation in (CAUTION, CAUTIOUS_DECAY, NORMUON)
         if baseline and hasattr(baseline, case.rule) and not is_new:
             peers.insert(0, Contender("baseline", partial(checked_step, baseline, case), True))
         # A peer's step of Muon takes up to half a second.
@@ -112,8 +112,9 @@ def measure_cases(
                 row["floor_share"] = row["gb_per_s"] * 1e9 / bandwidth
                 timed.append((row, case, contender))
             yield row
-    if not (args.quick or args.only):
+    if not args.quick and re.search(args.only or "", "Training"):
         yield from measure_training(args.device, rounds)
+        yield from measure_sdxl_lora(rounds) if args.device == "cuda" else ()
     # Last, because the profiler slows every later launch of the process.
     counts = args.device == "cuda" and not args.only
     for row, case, contender in tqdm(timed, desc="counting launches") if counts else ():
@@ -157,7 +158,7 @@ def main() -> None:
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--quick", action="store_true", help="a few cases, within a minute")
-    parser.add_argument("--only", metavar="REGEX", help="the cases whose name matches")
+    parser.add_argument("--only", metavar="REGEX", help="the cases whose name matches, or Training")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--first-peer", action="store_true", help="one peer for each case")
     parser.add_argument("--baseline", type=Path, help="another build of ours to compare with")

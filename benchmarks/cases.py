@@ -20,12 +20,15 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "stochastic, int8": {"rounding": "stochastic", "state_dtype": torch.int8},
     "master, int8": {"master_weights": True, "state_dtype": torch.int8},
 }
-AVERAGED, ONE_EACH, CAUTION = "averaged", "an optimizer each", "caution"
+AVERAGED, ONE_EACH = "averaged", "an optimizer each"
+CAUTION, CAUTIOUS_DECAY, NORMUON = "caution", "cautious decay", "NorMuon"
 ROW_COUNTERS, STRIDED, LR_SCALE = "per-row counters", "a row-strided view", "lr_scale"
 _OPTIONS = {
     **PRECISIONS,
     AVERAGED: {"ema_decay": 0.999},
     CAUTION: {"caution": True},
+    CAUTIOUS_DECAY: {"cautious_decay": True},
+    NORMUON: {"normuon_beta": 0.95},
     ROW_COUNTERS: {"bias_correction": "per_row"},
 }
 # For each rule, how many states it keeps, and the options that give it those.
@@ -84,6 +87,10 @@ class Case:
     @property
     def options(self) -> dict[str, Any]:
         return {**RULES[self.rule][1], **_OPTIONS.get(self.variation, {})}
+
+    @property
+    def is_beside_our_plain_step(self) -> bool:
+        return self.variation in (ROW_COUNTERS, STRIDED, LR_SCALE, CAUTIOUS_DECAY, NORMUON)
 
     @property
     def extra_reads(self) -> int:
@@ -185,6 +192,7 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     yield Case("More rules", many)
     for workload, dtype in [(large[0], F32), (large[0], BF16), (many, F32)]:
         yield Case("More rules", workload, dtype=dtype, variation=CAUTION)
+        yield Case("More rules", workload, dtype=dtype, variation=CAUTIOUS_DECAY)
         for rule in MORE_RULES:
             yield Case("More rules", workload, rule, dtype)
     yield Case("Clipping", "lora", clip=True)
@@ -195,6 +203,9 @@ def all_cases(device: str, masks: dict[str, Tensor]) -> Iterator[Case]:
     yield Case("Precision", "lora", dtype=BF16, variation="master, int8")
     for workload in ["llama1b matrices", "gpt2 matrices", "moe"] * (device == "cuda") + ["lora"]:
         yield Case("Muon", workload, "Muon")
+    yield Case(
+        "Muon", "llama1b matrices" if device == "cuda" else "lora", "Muon", variation=NORMUON
+    )
     for name, mask in masks.items():
         yield Case("Selective", "splats", "SelectiveAdam", variation=name, mask=mask.to(device))
     few = masks["random 30%"][:200_000].to(device)

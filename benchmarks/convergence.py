@@ -34,6 +34,7 @@ OPTIONS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "master, bfloat16 states": (BF16, {"master_weights": True, "state_dtype": BF16}),
 }
 MUON_OPTIONS = {name: OPTIONS[name] for name in (BASELINE, "float32", "master, int8", CONTROL)}
+MUON_OPTIONS["float32, NorMuon"] = F32, {"normuon_beta": 0.95}
 CONTEXT, BATCH, PEAK_LR, VALIDATIONS = 128, 32, 6e-4, 8
 BETAS, DECAY, LR_RULE = (0.9, 0.99), 0.1, "match_rms_adamw"
 
@@ -69,7 +70,7 @@ class Run:
     """On a GPU, a step is one graph replay on the run's own stream, so that runs overlap."""
 
     def __init__(self, name: str, seed: int, rows: Tensor, args: argparse.Namespace) -> None:
-        (dtype, options), device = OPTIONS[name], rows.device
+        (dtype, options), device = {**OPTIONS, **MUON_OPTIONS}[name], rows.device
         torch.manual_seed(seed)
         self.model = GPT(args.width, args.layers, args.width // 64, CONTEXT).to(device, dtype)
         order = torch.cat(

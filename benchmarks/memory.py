@@ -1,4 +1,4 @@
-"""Time and peak GPU memory with the state in host memory, and when stepping in backward."""
+"""Time and peak GPU memory with offloading, and when stepping in backward."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import gc
 import json
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from .ours import optim
 from .peers import LR, installed
 from .report import Row, table
 from .timing import Rounds, Step, free_bytes, in_alternation, median_ms, ratio_of
+from .workloads import masks
 
 ROUNDS = Rounds(repeats=3, steps=2)
 SMALL = PRECISIONS["master, int8"]
@@ -66,6 +68,24 @@ def offloaded_steps(bandwidth: float) -> Iterator[Row]:
         yield {**row, "link_share": link_floor_ms(optimizer, bandwidth) / ms}
 
 
+def offloaded_rows(bandwidth: float, mask_file: Path | None) -> Iterator[Row]:
+    """Selective Adam's step, checked in the same way. Its floor counts the visible rows."""
+    for name, mask in masks(mask_file).items():
+        case = Case("", "splats", "SelectiveAdam", variation=name, mask=mask.cuda())
+        params, twins = case.make_params("cuda"), []
+        for param in params:
+            twins.append(param.detach().clone())
+            twins[-1].grad = param.grad
+        optimizer = optim.SelectiveAdam(params, LR, offload=True)
+        optimizer.step(case.mask)
+        optim.SelectiveAdam(twins, LR).step(case.mask)
+        assert all(map(torch.equal, params, twins))
+        ms = median_ms(partial(optimizer.step, case.mask), "cuda", ROUNDS)
+        row = {"section": "Offloaded step", "case": case.name, "optimizer": "ours", "ms": ms}
+        floor = link_floor_ms(optimizer, bandwidth) * float(mask.float().mean())
+        yield {**row, "link_share": floor / ms}
+
+
 def _ours(model: nn.Module, in_backward: bool = False, **options: Any) -> Any:
     optimizer = optim.AdamW(model.parameters(), 1e-5, **SMALL, **options)
     if in_backward:
@@ -83,6 +103,7 @@ CONTENDERS: dict[str, Make] = {
     "ours, in backward": partial(_ours, in_backward=True),
     "ours, offloaded": partial(_ours, offload=True),
     BOTH: partial(_ours, in_backward=True, offload=True),
+    "ours, offloaded with the gradients": partial(_ours, offload=True, offload_gradients=True),
     "torch fused, bfloat16 states": _peer(torch.optim.AdamW, fused=True),
     "torchao, offloaded": _peer(installed("torchao.optim", "CPUOffloadOptimizer")),
     "bitsandbytes, 8-bit": _peer(installed("bitsandbytes.optim", "AdamW8bit")),
@@ -90,11 +111,12 @@ CONTENDERS: dict[str, Make] = {
 }
 
 
-def _training_step(model: Any, optimizer: Any, tokens: int) -> Step:
+def _training_step(model: Any, optimizer: Any, tokens: int, batches: int = 1) -> Step:
     row = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
 
     def step() -> None:
-        model(input_ids=row, labels=row).loss.backward()
+        for _ in range(batches):
+            model(input_ids=row, labels=row).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -121,7 +143,7 @@ def training_step(
     row["ms"] = statistics.median(own.wall)
     if rest:
         row |= ratio_of(own, rest[0])
-    if name.startswith("ours, offloaded"):
+    if name in ("ours, offloaded", BOTH):
         row["link_share"] = link_floor_ms(optimizer, bandwidth) / row["ms"]
     return row
 
@@ -141,20 +163,49 @@ def training_steps(bandwidth: float, tokens: list[int]) -> Iterator[Row]:
             }
 
 
-def large_model(bandwidth: float) -> Iterator[Row]:
+@contextmanager
+def _capped(gib: float) -> Iterator[None]:
     free_bytes("cuda")
     total = torch.cuda.get_device_properties().total_memory
-    torch.cuda.set_per_process_memory_fraction(min(1.0, 22 * 2**30 / total))
-    case = {"section": "Training", "case": "Llama 3 8B, 2048 tokens, within 22 GiB"}
-    yield {**case, "optimizer": BOTH, **training_step(BOTH, "llama-3-8b", 2048, None, bandwidth)}
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / total))
+    yield
     torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def large_model(bandwidth: float) -> Iterator[Row]:
+    case = {"section": "Training", "case": "Llama 3 8B, 2048 tokens, within 22 GiB"}
+    with _capped(22):
+        row = training_step(BOTH, "llama-3-8b", 2048, None, bandwidth)
+    yield {**case, "optimizer": BOTH, **row}
+
+
+def large_model_accumulating(bandwidth: float, batches: int = 4) -> Iterator[Row]:
+    """The floor has the forward passes, and the link's busier direction in each other phase."""
+    with _capped(22):
+        torch.cuda.reset_peak_memory_stats()
+        model = load_model("llama-3-8b", "cuda")
+        optimizer = _ours(model, offload=True, offload_gradients=True, max_grad_norm=1.0)
+        step = _training_step(model, optimizer, 2048, batches)
+        ms = median_ms(step, "cuda", Rounds(repeats=2, steps=1))
+        row = torch.zeros((1, 2048), dtype=torch.long, device="cuda")
+        forward_ms = median_ms(lambda: model(input_ids=row, labels=row), "cuda", ROUNDS)
+    grads_ms = sum(param.nbytes for param in model.parameters()) / bandwidth * 1e3
+    floor = batches * (forward_ms + grads_ms) + grads_ms + link_floor_ms(optimizer, bandwidth)
+    yield {
+        "section": "Training",
+        "case": f"Llama 3 8B, {batches} x 2048 tokens, clipped, within 22 GiB",
+        "optimizer": "ours, offloaded with the gradients",
+        "ms": ms,
+        "link_share": floor / ms,
+        "peak_gib": torch.cuda.max_memory_allocated() / 2**30,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=["step", "1b", "8b"], default=["step", "1b", "8b"]
-    )
+    every = ["step", "rows", "1b", "8b", "accumulated"]
+    parser.add_argument("--only", nargs="+", choices=every, default=every)
+    parser.add_argument("--mask", type=Path, help="real visibility masks, as .npy or .npz")
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
     parser.add_argument("--output", type=Path, default=Path("out"))
     args = parser.parse_args()
@@ -170,8 +221,10 @@ def main() -> None:
     results = {"environment": environment, "rows": rows}
     parts = {
         "step": offloaded_steps,
+        "rows": partial(offloaded_rows, mask_file=args.mask),
         "1b": partial(training_steps, tokens=args.tokens),
         "8b": large_model,
+        "accumulated": large_model_accumulating,
     }
     args.output.mkdir(parents=True, exist_ok=True)
     for part in args.only:

@@ -11,7 +11,7 @@ import torch
 from kernels import get_kernel
 from torch import Tensor
 
-from .cases import Case
+from .cases import NORMUON, Case
 from .peers import LR, reference_for, step_of
 from .timing import Step
 
@@ -41,7 +41,7 @@ def _check_touched_rows(step: Step, table: Tensor, ids: Tensor) -> None:
     torch.testing.assert_close(found[is_clear], expected[is_clear], rtol=0, atol=0.002 * LR)
 
 
-def _check_matrices(step: Step, params: list[Tensor]) -> None:
+def _check_matrices(step: Step, params: list[Tensor], is_evened: bool) -> None:
     """Takes a step. Three matrices are compared with torch's."""
     sampled = [params[index] for index in sorted({0, len(params) // 2, len(params) - 1})]
     before, twins = ([param.detach().clone() for param in sampled] for _ in range(2))
@@ -50,6 +50,10 @@ def _check_matrices(step: Step, params: list[Tensor]) -> None:
     step()
     torch.optim.Muon(twins, lr=LR).step()
     for param, twin, old in zip(sampled, twins, before):
+        if is_evened:  # NorMuon's first step gives all neurons the same norm
+            move = twin - old * (1 - 0.1 * LR)
+            norms = move.norm(dim=int(len(move) >= move.shape[1]), keepdim=True)
+            twin += move * (norms.square().mean().sqrt() / norms - 1)
         assert (param - twin).norm() < 0.05 * (twin - old).norm()
 
 
@@ -71,7 +75,7 @@ def _check_whole_tensors(step: Step, params: list[Tensor], case: Case) -> None:
 
 
 def plain_step(case: Case, params: list[Tensor]) -> Step:
-    """The masked step without the case's variation."""
+    """The step without the case's variation."""
     for param in params:
         param.data = param.data.contiguous()
     return checked_step(optim, replace(case, variation=""), params)
@@ -94,7 +98,7 @@ def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
         return step
 
     if case.rule == "Muon":
-        _check_matrices(step, params)
+        _check_matrices(step, params, case.variation == NORMUON)
         return step
 
     if case.extra_reads:

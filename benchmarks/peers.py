@@ -146,8 +146,8 @@ def _gsplat(params: list[Tensor], mask: Tensor) -> Step:
 
 def peers_for(case: Case, device: str) -> Iterator[Contender]:
     on_gpu, mask = device == "cuda", case.mask
-    if case.section == "Row options":
-        return  # these are compared with our own plain step
+    if case.is_beside_our_plain_step:
+        return
     if case.ids is not None:
         yield _dense(case, "torch SparseAdam", torch.optim.SparseAdam)
     elif mask is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from examples.gpt import GPT
 
+from .cases import RULES
 from .ours import optim
 from .timing import Rounds, Step, in_alternation, ratio_of
 
@@ -69,3 +71,54 @@ def measure_training(device: str, rounds: Rounds) -> Iterator[dict[str, Any]]:
             yield {**row, "optimizer": "ours", "ms": statistics.median(ours.wall)}
             theirs_ms = statistics.median(theirs.wall)
             yield {**row, "optimizer": "torch fused", "ms": theirs_ms, **ratio_of(theirs, ours)}
+
+
+def _sdxl_lora() -> Any:
+    """SDXL's UNet with random bfloat16 weights, and float32 adapters of rank 16."""
+    from diffusers import UNet2DConditionModel
+    from peft import LoraConfig
+
+    config: dict[str, Any] = {
+        "block_out_channels": (320, 640, 1280), "transformer_layers_per_block": (1, 2, 10),
+        "down_block_types": ("DownBlock2D", *["CrossAttnDownBlock2D"] * 2),
+        "up_block_types": (*["CrossAttnUpBlock2D"] * 2, "UpBlock2D"),
+        "attention_head_dim": (5, 10, 20), "cross_attention_dim": 2048,
+        "use_linear_projection": True,
+    }  # fmt: skip
+    with torch.device("cuda"):
+        unet: Any = UNet2DConditionModel(**config)
+        unet.bfloat16().requires_grad_(False)
+        layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
+        unet.add_adapter(LoraConfig(r=16, target_modules=layers))
+    for param in (own for own in unet.parameters() if own.requires_grad):
+        param.data = param.data.float()
+    return unet
+
+
+def measure_sdxl_lora(rounds: Rounds) -> Iterator[dict[str, Any]]:
+    """Each rule's step takes turns with one that has no optimizer."""
+    unet = _sdxl_lora()
+    params = [param for param in unet.parameters() if param.requires_grad]
+    latents, text = (torch.randn(shape).cuda() for shape in ((1, 4, 128, 128), (1, 77, 2048)))
+
+    def step(optimizer: Any = None) -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            unet(latents, 500, text).sample.float().square().mean().backward()
+        if optimizer:
+            optimizer.step()
+        for param in params:
+            param.grad = None
+
+    names = ("Adafactor", "CAME", "Prodigy")
+    optimizers = [getattr(optim, name)(params, lr=1e-4, **RULES[name][1]) for name in names]
+    steps = [partial(step, optimizer) for optimizer in (None, *optimizers)]
+    without, *times = in_alternation(steps, "cuda", rounds._replace(steps=1))
+    row = {"section": "Training", "case": f"SDXL LoRA of {len(params)} tensors, one image"}
+    yield {**row, "optimizer": "none", "ms": statistics.median(without.wall)}
+    for name, own in zip(names, times):
+        yield {
+            **row,
+            "optimizer": name,
+            "ms": statistics.median(own.wall),
+            **ratio_of(own, without),
+        }

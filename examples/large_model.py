@@ -1,12 +1,13 @@
 """Fine-tunes all weights of a Hugging Face model that would not otherwise fit its GPU.
 
-The state is in host memory, and gradients are stepped and freed during backward.
+The state and the gradients are in host memory. The training loop is the usual one.
 """
 
 from __future__ import annotations
 
 import argparse
 import time
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ def main() -> None:
         help=f"a Hub name, a folder, or one of {[*SHAPES]}",
     )
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--tokens", type=int, default=2048, help="in a step")
+    parser.add_argument("--tokens", type=int, default=2048, help="in a batch")
+    parser.add_argument("--accumulate", type=int, default=4, help="batches in a step")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=2e-5)
     parser.add_argument("--cap-gib", type=float, help="use no more of the GPU than this")
@@ -82,20 +84,29 @@ def main() -> None:
     text = args.text.read_bytes() if args.text else language_reference()
     model, rows = load_model(args.model, args.device), token_rows(args.model, text, args.tokens)
     optimizer = optim.AdamW(
-        model.named_parameters(), args.lr, master_weights=True, state_dtype="int8", offload=True
+        model.named_parameters(),
+        args.lr,
+        max_grad_norm=1.0,
+        master_weights=True,
+        state_dtype="int8",
+        offload=True,
+        offload_gradients=True,
     )
-    optimizer.step_in_backward(model, max_param_grad_norm=1.0)
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: warmup_and_cosine(step, args.steps)
     )
 
+    batches = cycle(rows.to(args.device))
     for step in range(args.steps):
-        start, row = time.perf_counter(), rows[step % len(rows)].to(args.device)
-        loss = model(input_ids=row, labels=row).loss
-        loss.backward()
+        start, total = time.perf_counter(), torch.zeros((), device=args.device)
+        for row in islice(batches, args.accumulate):
+            loss = model(input_ids=row, labels=row).loss / args.accumulate
+            loss.backward()
+            total += loss.detach()
         optimizer.step()
+        optimizer.zero_grad()
         scheduler.step()
-        print(f"step {step + 1}: loss {loss.item():.4f}, {time.perf_counter() - start:.2f} s")
+        print(f"step {step + 1}: loss {total.item():.4f}, {time.perf_counter() - start:.2f} s")
     if on_gpu:
         print(f"at most {torch.cuda.max_memory_allocated(args.device) / 2**30:.1f} GiB on the GPU")
     if args.output:

@@ -63,10 +63,12 @@ def test_the_demo_follows_torch(device, tmp_path):
 @pytest.mark.slow
 @pytest.mark.callers
 @pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")
-def test_a_pretrained_model_is_tuned_in_backward(device, tmp_path):
+def test_a_pretrained_model_is_tuned_with_offloading(device, tmp_path):
     (tmp_path / "text").write_text("The state lies in host memory. " * 4)
-    arguments = ["--text", tmp_path / "text", "--tokens", 16, "--steps", 4, "--device", device]
-    output = run_python("-m", "examples.large_model", *arguments, "--lr", 1e-4).stdout
+    arguments = ["--text", tmp_path / "text", "--tokens", 16, "--steps", 4, "--accumulate", 2]
+    output = run_python(
+        "-m", "examples.large_model", *arguments, "--lr", 1e-4, "--device", device
+    ).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+),", output)]
     assert len(losses) == 4 and losses[-1] < losses[0] - 1
 
