@@ -107,12 +107,16 @@ def muon(p, g, m, *, lr, weight_decay, momentum, nesterov, adjust_lr_fn=None, **
 
 def decode_int8(optimizer, entry, key):
     """An 8-bit moment in a checkpoint's entry, by the description in docs/checkpoints.md."""
-    order, rule = entry["block_layout"].tolist()[:-1], optimizer._rule
-    states = rule.moments if rule.moments[0].codes in entry else rule.otherwise.moments
+    rule = optimizer._rule
+    states = [s for s in (*rule.moments, *rule.otherwise.moments) if s.codes in entry]
     squared = [state.key for state in states if state.kind == "squared"]
 
     def codes_and_scales(name):
         codes, scales = entry[f"{name}_codes"].cpu(), entry[f"{name}_scale"].cpu()
+        if rule.by_rows:
+            spread = scales.repeat_interleave(128, 1)[:, : codes.shape[1:].numel()]
+            return codes, spread.reshape(codes.shape)
+        order = entry["block_layout"].tolist()[:-1]
         if scales.numel() == codes.numel():
             return codes, scales.view(codes.shape)
         runs = scales.view(-1, scales.shape[-1])
@@ -145,5 +149,5 @@ def moments(optimizer, key):
     """A moment of every parameter, in whatever format it is."""
     entries = optimizer.state_dict()["state"].values()
     return [
-        decode_int8(optimizer, e, key) if "block_layout" in e else wide(e[key]) for e in entries
+        decode_int8(optimizer, e, key) if f"{key}_codes" in e else wide(e[key]) for e in entries
     ]

@@ -149,7 +149,6 @@ def test_options_work_with_clipping_and_loss_scaling(device, row, dtype, options
         ("AdamW", BF16, {"state_dtype": torch.float16}, "state_dtype"),
         ("AdamW", BF16, {"rounding": "up"}, "rounding"),
         ("Adam", BF16, {"state_dtype": torch.int8, "skip_zero_grads": True}, "skip_zero_grads"),
-        ("SelectiveAdam", BF16, {"state_dtype": torch.int8}, "int8"),
         ("SelectiveAdam", BF16, {"ema_decay": 0.9}, "ema_decay"),
     ],
     ids=str,

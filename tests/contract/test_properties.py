@@ -8,6 +8,7 @@ from guarded import Guarded, shapes
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    FORMATS,
     assert_same_bits,
     bits,
     make_params,
@@ -27,7 +28,7 @@ from table import ALL, CLASSES, each
 def test_every_format_ignores_alignment_and_stays_in_its_tensors(
     device, data, row, spacing, offset
 ):
-    dtype, options = data.draw(st.sampled_from(row.formats))
+    dtype, options = data.draw(st.sampled_from(FORMATS))
     shape = data.draw(shapes.filter(lambda shape: shape or not row.by_rows))
     if not row.by_rows:
         options = {**options, "ema_decay": data.draw(st.sampled_from([None, 0.9]))}
@@ -71,7 +72,7 @@ def fingerprint():
         extra = {} if row.by_rows else {"max_grad_norm": 1.0, "ema_decay": 0.9}
         if not row.is_elementwise:
             extra["ns_steps"] = 0  # the products are torch's, and their bits follow its threads
-        for dtype, options in row.formats:
+        for dtype, options in FORMATS:
             params = make_params("cpu", dtype, [(3,), (700, 101)])
             optimizer = row(params, weight_decay=0.1, **options, **extra)
             train(optimizer, steps=2)

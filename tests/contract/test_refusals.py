@@ -77,7 +77,8 @@ def test_a_refused_first_step_leaves_no_state(device, row):
     optimizer = two_named_groups(row, device)
     set_grads(params_of(optimizer))
     params_of(optimizer)[2].grad = params_of(optimizer)[2].grad.to_sparse()
-    with pytest.raises(RuntimeError, match="grad of parameter 'head.weight'.*SelectiveAdam"):
+    optimizer.param_groups[-1]["weight_decay"] = 0.1
+    with pytest.raises(RuntimeError, match="grad of parameter 'head.weight'.*a sparse one"):
         optimizer.step()
     assert not optimizer.state
 

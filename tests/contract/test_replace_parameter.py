@@ -49,7 +49,7 @@ def test_rows_bring_their_state_and_the_run_resumes(device, row, dtype, options,
         assert torch.equal(entry[key], taken(before[key], fresh=2 * (key == "ema")))
     for key, values in moments.items():
         found = references.moments(optimizer, key)[1]
-        is_rounded = is_packed(dtype, options) and width % 128
+        is_rounded = is_packed(dtype, options) and width % 128 and not row.by_rows
         assert relative_error([found], [taken(values)]) <= (0.025 if is_rounded else 0)
         assert found[[3, 5]].eq(0).all()
 

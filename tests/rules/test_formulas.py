@@ -58,7 +58,9 @@ def test_a_step_matches_float64_and_stays_in_its_tensors(device, data):
     if options.get("nesterov"):
         options.update(momentum=0.9, dampening=0)
     row = Row(name, getattr(optim, name), options)
-    keys, rows = row.moments, [draw(sizes)] if row.by_rows else []
+    # A first moment that exists is stepped, even where its beta is 0.
+    keys = [*dict.fromkeys([s.key for s in row.rule.moments if s.or_present] + row.moments)]
+    rows = [draw(sizes)] if row.by_rows else []
     mask = torch.rand(rows, generator=generator) < draw(st.sampled_from([0.05, 0.5, 1]))
 
     def guarded(shape, dtype, layout, positive=False):

@@ -43,8 +43,8 @@ def matrices_of(tensor, group):
     ("shape", "group"),
     [
         *((shape, {}) for shape in [(24, 24), (80, 16), (16, 80), (33, 5), (5, 33), (9, 1)]),
-        ((2100, 9), {}),
-        ((9, 2100), {}),
+        ((300, 31), {}),  # more than one part
+        ((31, 300), {}),
         ((40, 3, 2, 2), {"matrices": "flatten"}),
         ((2, 3, 20, 8), {"matrices": "batched"}),
         ((48, 16), {"split": (32, 8, 8)}),

@@ -11,11 +11,13 @@ def sparse(rows, values, shape, **options):
 
 
 def summed_by_a_step(grad, mask=None):
-    """With beta1 = 0, the first moment is the gradient."""
+    """With a tiny beta1, the first moment is the gradient."""
     table = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
     table.grad = grad
     wide = None if torch.finfo(grad.dtype).bits == 64 else torch.float32
-    optimizer = optim.SelectiveAdam([table], betas=(0.0, 0.9), state_dtype=wide, max_grad_norm=1e30)
+    optimizer = optim.SelectiveAdam(
+        [table], betas=(1e-20, 0.9), state_dtype=wide, max_grad_norm=1e30
+    )
     optimizer.step(mask)
     return optimizer.state[table]["exp_avg"], optimizer.grad_norm
 

@@ -73,8 +73,8 @@ class State(NamedTuple):
         value = group.get(self.option)
         if self.choice:
             return self.is_default_choice if value is None else value == self.choice
-        if isinstance(value, Iterable) and not isinstance(value, Tensor):
-            value = next(iter(value))
+        if self.option in _SEQUENCES and value is not None and not isinstance(value, Tensor):
+            value = value[0]
         return value is not None if self.option in _OPTIONAL_NUMBERS else is_on(value)
 
     @property
@@ -159,6 +159,7 @@ RULES = {declared[0]: Rule(declared) for declared in DECLARED["rules"]}
 _OPTIONAL_NUMBERS = {
     own.key for rule in RULES.values() for own in rule.options if own.type == "optional number"
 }
+_SEQUENCES = {own.key for rule in RULES.values() for own in rule.options if own.element >= 0}
 CODES = {state.codes for rule in RULES.values() for state in rule.moments}
 # Every table ends in these two.
 RESIDUAL, AVERAGE = (state.key for state in RULES["adam"].states[-2:])

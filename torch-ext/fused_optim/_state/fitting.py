@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._options import check_group
 from .._rules import AVERAGE, BLOCK_LAYOUT, RESIDUAL, STEP, Rule, State
+from .._torch_internals import is_fake
 from .._types import Entry, Group
 from . import pinned
 from .checks import checked, has_own_state, has_runs, is_packed, key_in
@@ -53,7 +54,7 @@ def _fits(entry: Entry, param: Tensor, schema: Schema) -> bool:
     has_live_blocks = schema.rule.by_rows or (
         getattr(layout, "is_cpu", False)
         and not has_runs(entry)
-        and not (schema.is_row_major and (layout[:-1].diff() < 0).any())
+        and not (schema.is_row_major and not is_fake(layout) and (layout[:-1].diff() < 0).any())
     )
     return (
         entry.get(STEP) is not None
