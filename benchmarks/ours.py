@@ -24,6 +24,15 @@ def _ends(tensor: Tensor) -> Tensor:
     return torch.cat([tensor[:2048], tensor[-2048:]]).double().cpu()
 
 
+def _step_twice(step: Step, reference: Any, expected: list[Any]) -> None:
+    grads = [weights.grad for weights in expected]
+    for _ in range(2):
+        for weights, grad in zip(expected, grads):
+            weights.grad = grad.clone()  # some references overwrite it
+        step()
+        reference.step()
+
+
 def _check_touched_rows(step: Step, table: Tensor, ids: Tensor) -> None:
     """Takes two steps. The reference has only the rows that the sparse gradient touches."""
     assert table.grad is not None
@@ -64,14 +73,12 @@ def _check_whole_tensors(step: Step, params: list[Tensor], case: Case) -> None:
     for weights, param in zip(expected, sampled):
         assert param.grad is not None
         weights.grad = param.grad.double()
-    reference = reference_for(case, expected)
-    for _ in range(2):
-        step()
-        reference.step()
+    starts = [weights.clone() for weights in expected]
+    _step_twice(step, reference_for(case, expected), expected)
     rounding = 2 * torch.finfo(case.dtype).eps
-    for weights, param in zip(expected, sampled):
-        found = param.detach().double()
-        torch.testing.assert_close(found, weights, rtol=rounding, atol=LR * (1e-4 + 10 * rounding))
+    for weights, param, start in zip(expected, sampled, starts):
+        found, move = param.detach().double(), max(float((weights - start).abs().max()), 10 * LR)
+        torch.testing.assert_close(found, weights, rtol=rounding, atol=move * (1e-5 + rounding))
 
 
 def plain_step(case: Case, params: list[Tensor]) -> Step:
@@ -120,9 +127,7 @@ def checked_step(build: ModuleType, case: Case, params: list[Tensor]) -> Step:
             weights.grad = (weights.grad * visible).to_sparse()
     reference = reference_for(case, expected)
 
-    for _ in range(2):
-        step()
-        reference.step()
+    _step_twice(step, reference, expected)
     rounding = 2 * torch.finfo(case.dtype).eps
     for weights, index in zip(expected, sampled):
         torch.testing.assert_close(

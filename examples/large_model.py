@@ -98,15 +98,15 @@ def main() -> None:
 
     batches = cycle(rows.to(args.device))
     for step in range(args.steps):
-        start, total = time.perf_counter(), torch.zeros((), device=args.device)
+        start, mean = time.perf_counter(), torch.zeros((), device=args.device)
         for row in islice(batches, args.accumulate):
             loss = model(input_ids=row, labels=row).loss / args.accumulate
             loss.backward()
-            total += loss.detach()
+            mean += loss.detach()
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
-        print(f"step {step + 1}: loss {total.item():.4f}, {time.perf_counter() - start:.2f} s")
+        print(f"step {step + 1}: loss {mean.item():.4f}, {time.perf_counter() - start:.2f} s")
     if on_gpu:
         print(f"at most {torch.cuda.max_memory_allocated(args.device) / 2**30:.1f} GiB on the GPU")
     if args.output:

@@ -76,6 +76,11 @@ class Row(NamedTuple):
         is_per_row = self.options.get("bias_correction") == "per_row"
         return self.is_elementwise and not (self.adds_floats or is_per_row)
 
+    def is_loose_on_a_gpu(self, options):
+        """With 8-bit states, the rules that build on Adam approximate its arithmetic there."""
+        kinds = optim.Adam, optim.SelectiveAdam, optim.AdEMAMix, optim.RAdam, MuonAsAdamW
+        return issubclass(self.cls, kinds) and options.get("state_dtype") == torch.int8
+
     @property
     def states(self):
         """The rows of its rule's table that are in use."""

@@ -19,6 +19,11 @@ FO_INLINE int64_t aligned_for_factors(int64_t count) {
   return ceil_div(count, kFactorAlignment) * kFactorAlignment;
 }
 
+// Whether every row begins on a whole pack, and so do the factors of its columns.
+FO_INLINE bool has_aligned_rows(const Factored& of) {
+  return (of.own.columns | of.whole.columns | of.start.columns) % kFactorAlignment == 0;
+}
+
 // The sums of all rows, and then those of all columns.
 FO_INLINE int64_t first_column_sum(Box whole) {
   return aligned_for_factors(whole.matrices * whole.rows);

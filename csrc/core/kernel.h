@@ -15,13 +15,16 @@ constexpr int count_states(Condition condition) {
   return int(std::ranges::count_if(AnyRule::kStates, condition));
 }
 
-// A bit for each moment, or for those that depend on no option.
+enum class Moments { kRequired, kUsual, kAll };
+
+// A bit for each of those moments.
 template <class AnyRule>
-constexpr uint32_t moment_bits(bool only_usual) {
+constexpr uint32_t moment_bits(Moments which) {
   uint32_t bits = 0, next = 1;
   for (const State& state : AnyRule::kStates) {
     if (!state.is_moment()) continue;
-    if (!only_usual || !state.when.option) bits |= next;
+    const bool is_usual = which == Moments::kUsual && state.when.or_present;
+    if (which == Moments::kAll || is_usual || !state.when.option) bits |= next;
     next <<= 1;
   }
   return bits;
@@ -40,7 +43,7 @@ constexpr Stage::Reads reads_in(Stage::Kind stage) {
 }
 
 template <class AnyRule>
-constexpr int kAllMoments = std::popcount(moment_bits<AnyRule>(false));
+constexpr int kAllMoments = std::popcount(moment_bits<AnyRule>(Moments::kAll));
 template <class AnyRule>
 constexpr int kFactoredMoments = count_factored<AnyRule>(Stage::kApply);
 template <class AnyRule>
@@ -132,6 +135,7 @@ struct Kernel : Format {
   static constexpr int kFactors = count_factored<Rule>(Does);
   static constexpr bool kReadsWeights = Does != Stage::kExternal && kReads != Stage::kGradient;
   static constexpr bool kHasCopy = kCopies<Rule> > 0 && kReads == Stage::kEverything;
+  static constexpr bool kHasUsualMoments = Used == moment_bits<Rule>(Moments::kUsual);
   static constexpr bool kHasRowMoment = kMayHaveRowMoment<Rule> && kPlaces < kAllMoments<Rule>;
   static constexpr bool kGoesDensely = Rule::kTraversal != Traversal::kRows && !kHasRowMoment;
   // The 8-bit blocks of a rule that also goes densely cross its rows.
@@ -154,9 +158,9 @@ void visit_stage(KernelId id, Visitor& visitor) {
   using Rule = RuleFor<float>;
   constexpr bool kFollowsPython = Does == Stage::kApply && kFirstStage<Rule> == Stage::kExternal;
   constexpr bool kHasMoments = !kFollowsPython && reads_in<Rule>(Does) == Stage::kEverything;
-  constexpr uint32_t kUsual = kHasMoments * moment_bits<Rule>(true);
+  constexpr uint32_t kRequired = kHasMoments * moment_bits<Rule>(Moments::kRequired);
   const auto with_moments = [&]<uint32_t Used>() {
-    if constexpr ((Used & kUsual) == kUsual) {
+    if constexpr ((Used & kRequired) == kRequired) {
       Formats::visit(id.format, [&]<class Format>(Format) {
         // Without moments, formats that differ only in their states would be the same kernel.
         if constexpr (Used != 0 || Format::kHasExactStates) {
@@ -168,7 +172,7 @@ void visit_stage(KernelId id, Visitor& visitor) {
   if (id.stage != Does) return;
   [&]<uint32_t... Used>(std::integer_sequence<uint32_t, Used...>) {
     (with_moments.template operator()<Used>(), ...);
-  }(std::make_integer_sequence<uint32_t, kHasMoments * moment_bits<Rule>(false) + 1>());
+  }(std::make_integer_sequence<uint32_t, kHasMoments * moment_bits<Rule>(Moments::kAll) + 1>());
 }
 
 // How a stage sees the formats.

@@ -59,6 +59,7 @@ struct PlanHead {
   bool skipped;        // the weights and moments stay as they are
   bool writes_grad;
   bool averages;
+  bool is_usual;  // no rare option is on, and no lr_scale
 };
 
 // Room for the plan of any rule.
@@ -113,7 +114,8 @@ struct Plan : PlanHead {
                         float(1 - average_decay(settings, step)),
                         skipped || job.is_idle,
                         controls.unscales && !job.has_direction && !only_sums(job.stage),
-                        job.arrays[kAverage] && !skipped};
+                        job.arrays[kAverage] && !skipped,
+                        !rule.uses_rare_options() && !(AnyRule::kScalesLr && job.arrays[kLrScale])};
     const double sign = settings[kMaximize] != 0 ? -1 : 1;
     return {head, Real(job.has_direction ? 1 : unscale * clip * sign), rule};
   }

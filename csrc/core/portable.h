@@ -84,6 +84,42 @@ FO_INLINE double absolute(double x) { return fabs(x); }
 FO_INLINE float exp_minus_one(float x) { return expm1f(x); }
 FO_INLINE double exp_minus_one(double x) { return expm1(x); }
 
+// Arithmetic that a GPU may do in fewer instructions, and then a unit or two in the last place off.
+struct Arithmetic {
+  bool is_loose = false;
+
+  template <class Real>
+  FO_INLINE Real multiply_add(Real a, Real b, Real c) const {
+#ifdef __CUDA_ARCH__
+    if (is_loose) return fmaf(a, b, c);
+#endif
+    return a * b + c;
+  }
+
+  template <class Real>
+  FO_INLINE Real root(Real x) const {
+#ifdef __CUDA_ARCH__
+    if (float root; is_loose) {
+      asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(float(x)));
+      return root;
+    }
+#endif
+    return square_root(x);
+  }
+
+  // `b` is not subnormal.
+  template <class Real>
+  FO_INLINE Real quotient(Real a, Real b) const {
+#ifdef __CUDA_ARCH__
+    if (float inverse; is_loose) {
+      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(float(b)));
+      return a * inverse;
+    }
+#endif
+    return a / b;
+  }
+};
+
 // With both sides already worked out, nvcc makes no branch of it.
 template <class T>
 FO_INLINE T choose(bool condition, T if_true, T if_false) {

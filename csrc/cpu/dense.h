@@ -29,7 +29,7 @@ FO_INLINE void dense_span(const Job& shared_job, const AnyPlan& shared_plan, int
   const auto plan = shared_plan.as<PlanFor<K>>();
   // The usual case has a loop of its own, whose length is known.
   constexpr bool kScalesLr = K::Rule::kScalesLr;
-  if (!plan.rule.uses_rare_options() && !(kScalesLr && job.arrays[kLrScale])) {
+  if (plan.is_usual) {
     const auto usual = plan.without_rare_options();
     for (; end - first >= kBlockSize; first += kBlockSize) {
       if (Set::kPrefetches) prefetch_span<K>(job, SpanStart::dense(first + kAhead), kBlockSize);

@@ -85,10 +85,17 @@ class GatheredRows {
     const auto place = array == kWeight ? &SpanStart::weight
                        : array == kGrad ? &SpanStart::grad
                                         : &SpanStart::state;
+    const int64_t stride = (array == kWeight ? job_.weight_strides
+                            : array == kGrad ? job_.grad_strides
+                                             : job_.state_strides)
+                               .column;
     for (const Piece& piece : std::span(pieces_, count_)) {
       char *home = job_.array<char>(array) + piece.start.*place * bytes,
            *own = gathered + piece.first * bytes;
-      memcpy(goes_back ? home : own, goes_back ? own : home, piece.count * bytes);
+      const int64_t run = stride == 1 ? piece.count * bytes : bytes;
+      for (int64_t done = 0; done < piece.count * bytes; done += run, home += stride * bytes) {
+        memcpy(goes_back ? home : own + done, goes_back ? own + done : home, run);
+      }
     }
     return gathered;
   }
@@ -121,12 +128,11 @@ FO_INLINE void widen_rows(const Job& job, const AnyPlan& plan, RowKernel kernel,
   const RowSelection selection = RowSelection::of(job);
   uint16_t visible[kMaxTileRows];
   const int rows = list_visible_rows(selection, tile, visible);
-  const int64_t longest = has_dense_rows(job) ? kBlockSize : 1;
   const int64_t end = tile.first_column + tile.columns;
   GatheredRows gathered(job, plan, kernel, kinds);
   // One more turn steps what is left, so that the step is compiled only once.
   for (int64_t listed = 0, column = tile.first_column;;) {
-    const int count = int(smaller(longest, end - column));
+    const int count = int(smaller<int64_t>(kBlockSize, end - column));
     if (listed == rows || !gathered.has_room(count)) gathered.step();
     if (listed == rows) return;
     const int64_t candidate = tile.first_candidate + visible[listed],

@@ -17,13 +17,17 @@ constexpr bool kIsBoundByNoise =
     K::Weight::kId == StorageId::kStochasticBFloat16 &&
     K::State::kId == StorageId::kStochasticBFloat16 && K::kMoments <= 2;
 
+// Finding the factors of a job takes as long as stepping a pack.
+template <class K>
+constexpr bool kSharesItsStart = kIsBoundByNoise<K> || K::kFactors > 0;
+
 // Where arithmetic bounds a step, a tenth of it would go to finding the task. So a block steps
 // several tiles in turn. They lie far apart, and many blocks go side by side through them, because
 // the memory serves neighbours faster. Such a group of blocks is a team.
 template <class K>
-constexpr int kTurns = K::kBlockwise ? 8 : (kIsBoundByNoise<K> ? 4 : 1);
+constexpr int kTurns = K::kBlockwise ? 8 : (kSharesItsStart<K> ? 4 : 1);
 template <class K>
-constexpr int kAbreast = K::kBlockwise ? 1024 : (kIsBoundByNoise<K> ? 256 : 1);
+constexpr int kAbreast = K::kBlockwise ? 1024 : (kSharesItsStart<K> ? 256 : 1);
 template <class K>
 constexpr int kTeamTiles = kTurns<K> * kAbreast<K>;
 template <class K>
@@ -79,9 +83,22 @@ __device__ __noinline__ void average_runs(const Task& task) {
       [&](auto access, bool) { average_pack<K>(task.job, rate, access); });
 }
 
+// `IsUsual` promises that no rare option is on, and no lr_scale.
+template <class K, bool IsUsual>
+__device__ __forceinline__ void step_runs(const Job& job, const Arrays<K>& arrays,
+                                          const PlanFor<K>& plan, int64_t first) {
+  visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, [&](auto access, bool inside) {
+    if (kTurns<K> > 1) prefetch_tile(job, arrays, false, access.first + kTurnElements<K>);
+    step_pack<!IsUsual>(arrays, IsUsual ? plan.without_rare_options() : plan, access, inside);
+  });
+}
+
 template <class K>
 __global__ void __launch_bounds__(kDenseThreads, resident_threads<K>() / kDenseThreads)
     dense_step(const Table table) {
+  // Only where arithmetic bounds the step is a second copy of it worth its size.
+  constexpr bool kHasUsualCopy =
+      K::Rule::kHasRareOptions && K::kHasUsualMoments && sizeof(typename K::State::Bits) <= 2;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const auto plan = task.plan.as<PlanFor<K>>();
@@ -96,15 +113,11 @@ __global__ void __launch_bounds__(kDenseThreads, resident_threads<K>() / kDenseT
   // Tiles of fewer arrays pass sooner. 1,000 tiles ahead is slower than no prefetch.
   constexpr int kAhead = (K::kMoments > 1 ? 128 : 384) * kTileElements<K>;
   if (kTurns<K> == 1) prefetch_tile(job, arrays, plan.averages, first + kAhead);
-  visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, [&](auto access, bool inside) {
-    if (kTurns<K> > 1) prefetch_tile(job, arrays, false, access.first + kTurnElements<K>);
-    // Only where arithmetic bounds the step is a second copy of it worth its size.
-    if constexpr (K::Rule::kHasRareOptions && kTurns<K> > 1 && decltype(access)::kStride == 1) {
-      if (!plan.rule.uses_rare_options())
-        return step_pack(arrays, plan.without_rare_options(), access);
-    }
-    step_pack(arrays, plan, access, inside);
-  });
+  if (kHasUsualCopy && plan.is_usual) {
+    step_runs<K, kHasUsualCopy>(job, arrays, plan, first);
+  } else {
+    step_runs<K, false>(job, arrays, plan, first);
+  }
   if (plan.averages) average_runs<K>(task);
 }
 

@@ -8,6 +8,29 @@
 
 namespace fused_optim::cuda {
 
+// Where the factors of a job lie, if it is one matrix whose packs do not cross rows.
+template <class K>
+struct MatrixFactors {
+  const typename K::Real *rows[kMostFactored], *columns[kMostFactored];
+  uint32_t width = 0, first_element = 0;  // no width for any other job
+
+  __device__ __forceinline__ explicit MatrixFactors(const Job& job) {
+    if constexpr (K::kFactors > 0) {
+      const Factored& of = job.factored;
+      if (of.own.matrices == 1 && has_aligned_rows(of) && of.own.elements() <= UINT32_MAX) {
+        width = uint32_t(of.own.columns);
+      }
+      first_element = uint32_t(job.first_element);
+      FO_UNROLL
+      for (int k = 0; k < K::kFactors; ++k) {
+        const Lines<typename K::Real> lines(job, k);
+        rows[k] = lines.row(0, 0);
+        columns[k] = lines.column(0, 0);
+      }
+    }
+  }
+};
+
 // The job's pointers, read from the table once.
 template <class K>
 struct Arrays {
@@ -19,6 +42,7 @@ struct Arrays {
   typename K::State::Bits* moments[K::kSlots];
   float* scales[K::kSlots];
   bool narrow_grad;
+  MatrixFactors<K> factors;
 
   __device__ __forceinline__ explicit Arrays(const Job& job)
       : job(job),
@@ -26,7 +50,8 @@ struct Arrays {
         residuals(K::kHasResidual ? job.array<uint16_t>(kResidual) : nullptr),
         copies(K::kHasCopy ? job.array<typename K::Copy::Bits>(kCopy) : nullptr),
         grads(job.array<void>(kGrad)),
-        narrow_grad(K::kHasNarrowGrad && job.has_narrow_grad()) {
+        narrow_grad(K::kHasNarrowGrad && job.has_narrow_grad()),
+        factors(job) {
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) {
       moments[k] = job.array<typename K::State::Bits>(kMoment + k);
@@ -64,6 +89,13 @@ __device__ __noinline__ Real factor_at(const Job& job, int moment, int64_t eleme
   const Lines<Real> lines(job, moment);
   const Box at = place_of(job.factored.own, element);
   return *lines.row(at.matrices, at.rows) * *lines.column(at.matrices, at.columns);
+}
+
+// In a copy of the plan, where the compiler sees which it is.
+template <class K>
+__device__ __forceinline__ PlanFor<K> with_arithmetic(PlanFor<K> plan) {
+  plan.rule.use(Arithmetic{K::kBlockwise});
+  return plan;
 }
 
 // The neighbouring threads that hold one block of 8-bit states.
@@ -104,21 +136,35 @@ struct Fragment {
     for (int k = 0; k < K::kMoments; ++k) moments[k] = access.load(from.moments[k]);
   }
 
+  __device__ __forceinline__ void set_factors(int k, Real of_row, const Pack<Real, N>& of_columns) {
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) factors[k].at[i] = of_columns.at[i] * of_row;
+  }
+
   template <class Access>
-  __device__ __forceinline__ void load_factors(const Job& job, Access access) {
-    const Factored& of = job.factored;
+  __device__ __forceinline__ void load_factors(const Arrays<K>& from, Access access) {
+    const Job& job = from.job;
+    const MatrixFactors<K>& matrix = from.factors;
+    constexpr bool kIsWhole = std::is_same_v<Access, Whole<N>>;
+    if (kIsWhole && matrix.width != 0) {
+      const uint32_t first = matrix.first_element + uint32_t(access.first);
+      const uint32_t row = first / matrix.width;
+      const Whole<N> columns{first - row * matrix.width};
+      FO_UNROLL
+      for (int k = 0; k < K::kFactors; ++k) {
+        set_factors(k, matrix.rows[k][row], columns.load(matrix.columns[k]));
+      }
+      return;
+    }
     const int64_t first = job.first_element + access.first;
-    const bool is_in_one_row = std::is_same_v<Access, Whole<N>> &&
-                               (of.own.columns | of.whole.columns | of.start.columns) % N == 0;
-    const Box at = is_in_one_row ? place_of(of.own, first) : Box{};
+    const bool is_in_one_row = kIsWhole && has_aligned_rows(job.factored);
+    const Box at = is_in_one_row ? place_of(job.factored.own, first) : Box{};
     FO_UNROLL
     for (int k = 0; k < K::kFactors; ++k) {
       if (is_in_one_row) {  // so it is no vector
         const Lines<Real> lines(job, k);
-        const Real of_row = *lines.row(at.matrices, at.rows);
-        factors[k] = Whole<N>{0}.load(lines.column(at.matrices, at.columns));
-        FO_UNROLL
-        for (int i = 0; i < N; ++i) factors[k].at[i] *= of_row;
+        set_factors(k, *lines.row(at.matrices, at.rows),
+                    Whole<N>{0}.load(lines.column(at.matrices, at.columns)));
       } else {
         FO_UNROLL
         for (int i = 0; i < N; ++i) {
@@ -158,8 +204,9 @@ struct Fragment {
   // The elements of the tensor from `first` on, `stride` apart. With 8-bit moments, the packs of
   // `lanes` make up one block.
   template <bool ScalesLr>
-  __device__ __forceinline__ void step(const PlanFor<K>& plan, uint32_t first, uint32_t stride,
+  __device__ __forceinline__ void step(const PlanFor<K>& given, uint32_t first, uint32_t stride,
                                        BlockLanes lanes) {
+    const PlanFor<K> plan = with_arithmetic<K>(given);
     auto span = span_from<ScalesLr>(0, first, stride);
     if constexpr (K::kBlockwise) {
       float values[K::kMoments][N];
@@ -178,7 +225,7 @@ struct Fragment {
   // Steps element `i` alone, which is element `index` of its tensor.
   __device__ __forceinline__ void step_one(int i, const PlanFor<K>& plan, uint32_t index) {
     auto span = span_from(i, index, 1);
-    update_elements(span, span.moments, 1, plan);
+    update_elements(span, span.moments, 1, with_arithmetic<K>(plan));
   }
 
   // Adds the terms of the elements that are inside the tensor.
@@ -234,7 +281,8 @@ struct Fragment {
   }
 
   template <int Sums, class Visitor>
-  __device__ __forceinline__ void visit_terms(const PlanFor<K>& plan, Visitor visitor) {
+  __device__ __forceinline__ void visit_terms(const PlanFor<K>& given, Visitor visitor) {
+    const PlanFor<K> plan = with_arithmetic<K>(given);
     auto span = span_from(0, 0, 1);
     float values[K::kSlots][N];
     if constexpr (K::kBlockwise) Codec{}.load(span.moments, scales, N, values);

@@ -1,9 +1,8 @@
-// The stages that sum along rows and columns. A block works out some rows' terms in shared memory,
-// and adds them up both ways from there.
+// The stages that sum along rows and columns. Unless its tile is a strip, a block works out some
+// rows' terms in shared memory, and adds them up both ways from there.
 #pragma once
 
-#include "table.cuh"
-#include "warp_step.cuh"
+#include "strips.cuh"
 
 namespace fused_optim::cuda {
 
@@ -20,7 +19,7 @@ __device__ __forceinline__ void fill_terms(const Job& job, const PlanFor<K>& pla
   for (int at = threadIdx.x * N; at < count; at += kLineThreads * N) {
     Access access{first + unsigned(at) / columns * pitch + unsigned(at) % columns};
     if constexpr (N == 1) access.remaining = 1;
-    const Pack<typename K::Real, N> own = load_pack<K, N>(arrays, access, true).terms(plan);
+    const Pack<typename K::Real, N> own = load_pack(arrays, access, true).terms(plan);
     Whole<N>{at}.store(terms, own);
   }
 }
@@ -53,6 +52,33 @@ __device__ __forceinline__ void sum_rows(const LineTile<Real>& tile, const Real*
   }
 }
 
+// `shared` has room for each warp's sums of the columns.
+template <class K>
+__device__ __forceinline__ void sum_strip(const Job& job, const PlanFor<K>& plan,
+                                          const LineTile<float>& tile, float* shared) {
+  constexpr int N = kStripPack, kWarps = kLineThreads / kWarp;
+  float* row_sums = tile.row_sums(0);
+  Pack<float, N> columns{};
+  visit_strip<K, kWarps, kStripBytes<K>>(job, tile, [&](auto& fragment, int row, InTile place) {
+    const Pack<float, N> terms = fragment.terms(plan);
+    float sum = 0;
+    FO_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const float term = place.is_inside ? terms.at[i] : 0;
+      columns.at[i] += term;
+      sum += term;
+    }
+    sum = sum_over_warp(sum);
+    if (threadIdx.x % kWarp == 0 && place.is_inside) row_sums[row] = sum;
+  });
+  Whole<N>{threadIdx.x * N}.store(shared, columns);
+  __syncthreads();
+  float sum = 0;
+  FO_UNROLL
+  for (int warp = 0; warp < kWarps; ++warp) sum += shared[warp * Tiling::kGpuColumns + threadIdx.x];
+  if (threadIdx.x < tile.size.columns) tile.column_sums(0)[threadIdx.x] = sum;
+}
+
 template <class K>
 __global__ void __launch_bounds__(kLineThreads, 1024 / kLineThreads) sum_lines(const Table table) {
   using Real = typename K::Real;
@@ -63,6 +89,9 @@ __global__ void __launch_bounds__(kLineThreads, 1024 / kLineThreads) sum_lines(c
   const auto plan = task.plan.as<PlanFor<K>>();
   if (plan.skipped) return;
   const LineTile<Real> tile(job, blockIdx.x - job.first_tile, true);
+  if constexpr (std::is_same_v<Real, float>) {
+    if (has_strips(job)) return sum_strip<K>(job, plan, tile, terms);
+  }
   const int matrices = int(tile.size.matrices), columns = int(tile.size.columns);
   const int all_rows = matrices * int(tile.size.rows), at_once = Tiling::kGpuElements / columns;
   const int64_t pitch = job.factored.own.columns;
@@ -74,10 +103,6 @@ __global__ void __launch_bounds__(kLineThreads, 1024 / kLineThreads) sum_lines(c
     const int rows = smaller(at_once, all_rows - done);
     const int64_t first = tile.first_element() + done * pitch;
     if (has_packs) {
-      const int ahead = at_once + threadIdx.x;
-      if (columns == Tiling::kGpuColumns && threadIdx.x < at_once && done + ahead < all_rows) {
-        Arrays<K>(job).prefetch_for_sums(first + ahead * pitch, columns);
-      }
       fill_terms<K, kPack>(job, plan, first, columns, rows * columns, terms);
     } else {
       fill_terms<K, 1>(job, plan, first, columns, rows * columns, terms);

@@ -31,7 +31,7 @@ __device__ __forceinline__ void prefetch_to_l2(const T* first, int count) {
 // N neighbours in as few accesses as possible. They must be aligned and inside the array.
 template <int N>
 struct Whole {
-  static constexpr int kStride = 1;
+  static constexpr int kCount = N, kStride = 1;
   int64_t first;
 
   __device__ __forceinline__ bool has(int) const { return true; }
@@ -81,7 +81,7 @@ struct Whole {
 // alignment. Elements beyond the end load as zero and are not stored.
 template <int N, int Stride>
 struct Interleaved {
-  static constexpr int kStride = Stride;
+  static constexpr int kCount = N, kStride = Stride;
   int64_t first;
   int remaining;  // elements from `first` to the end
 
@@ -110,7 +110,7 @@ struct Interleaved {
 // `Whole` needs.
 template <int N, bool Aligned>
 struct Chosen {
-  static constexpr int kStride = 1;
+  static constexpr int kCount = N, kStride = 1;
   int64_t first;
   uint32_t chosen;
 

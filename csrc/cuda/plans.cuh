@@ -71,11 +71,15 @@ __global__ void __launch_bounds__(kWarp) plan_step(const __grid_constant__ Uploa
 template <class Plan>
 cudaError_t launch_plans(const Upload<kArgumentBytes>& upload, size_t bytes, int jobs,
                          void* stream) {
-  return visit_argument_size(bytes, [&](auto size) {
-    // A smaller upload is a prefix of the largest.
-    return launch(plan_step<Plan, size()>, jobs, kWarp, stream,
-                  reinterpret_cast<const Upload<size()>&>(upload));
-  });
+  if constexpr (std::is_same_v<typename Plan::Real, double>) {  // too seldom for several kernels
+    return launch(plan_step<Plan, kArgumentBytes>, jobs, kWarp, stream, upload);
+  } else {
+    return visit_argument_size(bytes, [&](auto size) {
+      // A smaller upload is a prefix of the largest.
+      return launch(plan_step<Plan, size()>, jobs, kWarp, stream,
+                    reinterpret_cast<const Upload<size()>&>(upload));
+    });
+  }
 }
 
 }  // namespace fused_optim::cuda

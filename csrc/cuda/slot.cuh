@@ -25,7 +25,7 @@ Launches find_launches(KernelId id) {
       found = {launch_plans<PlanFor<K>>, count_line_blocks, launch_lines<K>};
       if (id.advances_factors) found = {found.plans, count_advancing_tiles, advance_lines};
     } else if constexpr (K::kStage == Stage::kMeasure) {
-      found = {launch_plans<PlanFor<K>>, count_measuring_blocks, launch_measure<K>};
+      found = {launch_plans<PlanFor<K>>, count_measuring_blocks<K>, launch_measure<K>};
     } else if constexpr (K::kGoesDensely) {
       found = {launch_plans<PlanFor<K>>, count_dense_blocks<K>, launch_dense<K>};
     }

@@ -5,12 +5,15 @@
 namespace fused_optim::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 1024;
 
 // A block for each task.
-__global__ void __launch_bounds__(kThreads) add_up_tasks(const Table table, int sums) {
+__global__ void __launch_bounds__(kThreads)
+    add_up_tasks(const Table table, uint32_t all_blocks, int sums) {
   const Job& job = table.tasks[blockIdx.x].job;
-  const int64_t blocks = ceil_div<int64_t>(job.size, kMeasuredElements);
+  const bool is_last = blockIdx.x + 1 == table.count;
+  const int64_t blocks =
+      (is_last ? all_blocks : table.index->first_tile[blockIdx.x + 1]) - job.first_tile;
   const double* partial = table.partial_sums + int64_t(job.first_tile) * sums;
   for (int k = 0; k < sums; ++k) {
     double sum = 0;
@@ -62,8 +65,8 @@ cudaError_t advance_lines(const Batch&, const Table& table, uint32_t blocks, voi
   return launch(advance_tiles, blocks, kThreads, stream, table);
 }
 
-cudaError_t add_up(const Table& table, int sums, void* stream) {
-  return launch(add_up_tasks, table.count, kThreads, stream, table, sums);
+cudaError_t add_up(const Table& table, uint32_t blocks, int sums, void* stream) {
+  return launch(add_up_tasks, table.count, kThreads, stream, table, blocks, sums);
 }
 
 }  // namespace fused_optim::cuda

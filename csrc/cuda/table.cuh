@@ -70,8 +70,5 @@ inline Launches (*launch_finders[kRuleSlots])(KernelId);
 
 // For each block of a Measure stage.
 constexpr int kMeasuredElements = 8192;
-inline int64_t count_measuring_blocks(const Job& job) {
-  return ceil_div<int64_t>(job.size, kMeasuredElements);
-}
 
 }  // namespace fused_optim::cuda

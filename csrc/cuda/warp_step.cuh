@@ -15,15 +15,20 @@ struct WarpShape {
   // So does a stage that reads nothing but the gradient, which may have 16 bits.
   static constexpr int kPack = K::kBlockwise || K::kReads == Stage::kGradient ? 8 : 16 / kWidest;
   static constexpr int kElements = kWarp * kPack;
-  // Threads whose interleaved elements are consecutive between them.
-  static constexpr int kLanes = K::kBlockwise ? kBlockSize / kPack : kWarp;
+  // For tails and misaligned views. Whole packs would be half of the library, so only a rule that
+  // also takes that way for lr_scale has them.
+  static constexpr int kShortPack = K::kBlockwise                               ? kBlockSize / kWarp
+                                    : K::Rule::kScalesLr && K::kHasUsualMoments ? kPack
+                                                                                : 2;
 };
 
 // `inside` is false for a pack beyond the end, which only takes part in its block's shuffles.
-template <class K, int N = WarpShape<K>::kPack, class Access>
+template <class K, bool WithFactors = true, class Access>
 __device__ __forceinline__ auto load_pack(const Arrays<K>& arrays, Access access, bool inside) {
-  Fragment<K, N> fragment;
+  Fragment<K, Access::kCount> fragment;
   fragment.load(arrays, access, access);
+  // Before the gradients, which are waited for.
+  if constexpr (K::kFactors > 0 && WithFactors) fragment.load_factors(arrays, access);
   if constexpr (K::kBlockwise) {
     FO_UNROLL
     for (int k = 0; k < K::kMoments; ++k) {
@@ -31,26 +36,25 @@ __device__ __forceinline__ auto load_pack(const Arrays<K>& arrays, Access access
     }
   }
   fragment.load_grads(arrays, access);
-  if constexpr (K::kFactors > 0) fragment.load_factors(arrays.job, access);
   return fragment;
 }
 
-template <class K, class Access>
+template <bool MayScaleLr = true, class K, class Access>
 __device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor<K>& plan,
                                           Access access, bool inside = true) {
+  constexpr int kLanes = kBlockSize / Access::kCount;  // that share a block of 8-bit states
   auto fragment = load_pack(arrays, access, inside);
   if (plan.writes_grad) fragment.store_grads(arrays, access, plan.unscale);
   // A job that scales its rate does not count as aligned, so whole packs pay nothing for that.
-  constexpr bool kScalesLr = K::Rule::kScalesLr && Access::kStride > 1;
+  constexpr bool kScalesLr = MayScaleLr && K::Rule::kScalesLr && Access::kStride > 1;
   if constexpr (kScalesLr) {
     fragment.load_lr_scales(arrays.job, arrays.job.first_element + access.first, Access::kStride);
   }
-  fragment.template step<kScalesLr>(plan, uint32_t(access.first), Access::kStride,
-                                    {WarpShape<K>::kLanes});
+  fragment.template step<kScalesLr>(plan, uint32_t(access.first), Access::kStride, {kLanes});
   fragment.store(arrays, access, access);
   if constexpr (K::kBlockwise) {
     __syncwarp();  // every lane has read the old scales
-    if (inside && threadIdx.x % WarpShape<K>::kLanes == 0) {
+    if (inside && threadIdx.x % kLanes == 0) {
       const uint64_t block = uint64_t(access.first) / kBlockSize;
       FO_UNROLL
       for (int k = 0; k < K::kMoments; ++k) arrays.scales[k][block] = fragment.scales[k];
@@ -61,7 +65,7 @@ __device__ __forceinline__ void step_pack(const Arrays<K>& arrays, const PlanFor
 // Moves the average of a pack's weights, which this thread has just stored.
 template <class K, class Access>
 __device__ __forceinline__ void average_pack(const Job& job, float rate, Access access) {
-  constexpr int kPack = WarpShape<K>::kPack;
+  constexpr int kPack = Access::kCount;
   auto averages = access.load(job.array<float>(kAverage));
   auto weights = access.load(job.array<typename K::Weight::Bits>(kWeight));
   Pack<uint16_t, kPack> residuals;
@@ -91,11 +95,13 @@ __device__ __forceinline__ void visit_own_packs(const Job& job, int64_t first, V
     if (Runs == 1) return;
   }
 #pragma unroll 1
-  for (; start < remaining; start += Distance) {
-    const int member = lane % Shape::kLanes, offset = (lane - member) * Shape::kPack + member;
-    const int count = smaller(remaining - start, Shape::kElements) - offset;
-    visitor(Interleaved<Shape::kPack, Shape::kLanes>{first + start + offset, count}, count > 0);
+  while (start < remaining) {
+    const int count = remaining - start - lane;
+    visitor(Interleaved<Shape::kShortPack, kWarp>{first + start + lane, count}, count > 0);
+    start += kWarp * Shape::kShortPack;
+    if (start % Shape::kElements != 0) continue;
     if (Runs == 1) return;
+    start += Distance - Shape::kElements;
   }
 }
 

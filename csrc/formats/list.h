@@ -57,10 +57,9 @@ using UsualFormats = ExactFormats::With<
     Format<StochasticBFloat16, StochasticBFloat16, BFloat16>,
     Format<MasterBFloat16,     Float32,            BFloat16>>;
 
-using AllFormats = UsualFormats::With<
+using ClassFormats = UsualFormats::With<
     Format<Float16,            Float16,            Float16>,
     Format<Float16,            Float32,            Float16>,
-    Format<StochasticFloat16,  StochasticFloat16,  Float16>,
     Format<StochasticFloat16,  Float32,            Float16>,
     Format<BFloat16,           BFloat16,           BFloat16>,
     Format<BFloat16,           Float32,            BFloat16>,
@@ -74,10 +73,13 @@ using AllFormats = UsualFormats::With<
     Format<MasterBFloat16,     Int8Blocks,         BFloat16>>;
 // clang-format on
 
+// The caller of a function may keep float16 states, where a class makes float32 ones.
+using FunctionFormats = ClassFormats::With<Format<StochasticFloat16, StochasticFloat16, Float16>>;
+
 // These add a float32 copy of a 16-bit weight, beside 16-bit gradients and states.
 using FormatsWithWideWeights =
-    AllFormats::With<Format<Float32, Float16, Float16>, Format<Float32, BFloat16, BFloat16>,
-                     Format<Float32, StochasticFloat16, Float16>>;
+    FunctionFormats::With<Format<Float32, Float16, Float16>, Format<Float32, BFloat16, BFloat16>,
+                          Format<Float32, StochasticFloat16, Float16>>;
 
 // The same pairs, for a stage that sees each through `Adapt`. Equal results share a kernel.
 template <class List, template <class> class Adapt>

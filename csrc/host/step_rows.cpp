@@ -68,15 +68,13 @@ void Step::leave_views_in_place(Draft& draft) {
     }
     return RowStrides{strides->row / 2, has_columns ? strides->column / 2 : 1};
   };
-  // The CPU takes a block of 8-bit states in one piece.
-  const bool is_packed = draft.kernel.format.state == StorageId::kInt8Blocks;
   // All `count` arrays that `belongs` accepts share their strides.
   const auto leave = [&](RowStrides& shared, int count, auto belongs) {
     std::optional<RowStrides> found;
     for (const ArrayCopy& copy : draft.copies) {
       if (!belongs(copy.array)) continue;
       const auto own = strides_of(copy);
-      if (!own || (found && *found != *own) || (is_packed && own->column != 1)) return;
+      if (!own || (found && *found != *own)) return;
       found = own, --count;
     }
     if (count != 0) return;

@@ -25,6 +25,7 @@ struct Adam : Cautious<Real> {
       State{"max_exp_avg_sq", kPerElement, State::kSquared, 0, {"amsgrad"}}};
   static constexpr const char* kSkipsWith = "skip_zero_grads";
   static constexpr bool kScalesLr = true;
+  using Formats = FunctionFormats;
   using FusedOnCpu = UsualFormats::With<Format<BFloat16, BFloat16, BFloat16>>;
 
   AdamStep<Real> adam;
@@ -46,17 +47,18 @@ struct Adam : Cautious<Real> {
 
   FO_INLINE void apply(Real g, Real& p, auto&& m, Real& v) const {
     g = adam.with_penalty(g, p);
-    v = adam.second.add_square(v, g);
+    adam.advance_second(g, v);
     descend(g, p, adam.advance_first(g, m), v);
   }
 
   FO_INLINE void apply(Real g, Real& p, auto&& m, Real& v, Real& v_max) const {
     g = adam.with_penalty(g, p);
-    v = adam.second.add_square(v, g);
+    adam.advance_second(g, v);
     v_max = v <= v_max ? v_max : v;  // a NaN wins, as in torch.maximum
     descend(g, p, adam.advance_first(g, m), v_max);
   }
 
+  FO_INLINE void use(Arithmetic by) { adam.by = by; }
   FO_INLINE void scale_lr(Real factor) { adam.scale_lr(factor); }
 
   FO_INLINE bool skips(Real g) const { return skips_zeros & (g == 0); }

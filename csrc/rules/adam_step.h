@@ -18,6 +18,7 @@ template <class Real>
 struct AdamStep {
   MovingAverage<Real> first, second;
   Real decay, shrink, l2, step_size, root_scale, eps;
+  Arithmetic by;
 
   FO_INLINE AdamStep(Now now, double beta1, double beta2, double eps, double weight_decay,
                      bool decoupled)
@@ -30,18 +31,22 @@ struct AdamStep {
         root_scale(1 / square_root(bias_correction(log(beta2), now.step))),
         eps(eps) {}
 
-  FO_INLINE Real with_penalty(Real g, Real p) const { return l2 != 0 ? g + l2 * p : g; }
+  FO_INLINE Real with_penalty(Real g, Real p) const {
+    return l2 != 0 ? by.multiply_add(l2, p, g) : g;
+  }
 
-  FO_INLINE Real advance_first(Real g, Real& m) const { return m = first.add(m, g); }
+  FO_INLINE Real advance_first(Real g, Real& m) const { return m = first.add(m, g, by); }
   FO_INLINE Real advance_first(Real g, Absent) const { return g; }
 
+  FO_INLINE void advance_second(Real g, Real& v) const { v = second.add_square(v, g, by); }
+
   FO_INLINE void add_to_moments(Real g, Real& m, Real& v) const {
-    m = first.add(m, g);
-    v = second.add_square(v, g);
+    advance_first(g, m);
+    advance_second(g, v);
   }
 
   FO_INLINE Real update(Real m, Real v) const {
-    return step_size * (m / (square_root(v) * root_scale + eps));
+    return step_size * by.quotient(m, by.multiply_add(by.root(v), root_scale, eps));
   }
 
   FO_INLINE void descend(Real& p, Real m, Real v) const { p = p * shrink - update(m, v); }

@@ -36,6 +36,8 @@ struct AdEMAMix : Rule {
         slow_share(alpha * (now.step < t_alpha ? now.step / t_alpha : 1) *
                    bias_correction(log(beta1), now.step)) {}
 
+  FO_INLINE void use(Arithmetic by) { adam.by = by; }
+
   FO_INLINE void apply(Real g, Real& p, Real& m, Real& v, Real& m_slow) const {
     adam.add_to_moments(g, m, v);
     m_slow = slow.add(m_slow, g);

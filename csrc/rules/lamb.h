@@ -45,6 +45,8 @@ struct Lamb : Rule {
     terms[1] = u * u;
   }
 
+  FO_INLINE void use(Arithmetic by) { adam.by = by; }
+
   FO_INLINE void apply(Real g, Real& p, Real& m, Real& v) const { p -= rate * update(g, p, m, v); }
 
  private:

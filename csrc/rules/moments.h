@@ -11,8 +11,12 @@ struct MovingAverage {
   Real beta;
   Real rest;
   explicit FO_INLINE MovingAverage(double beta) : beta(beta), rest(1 - beta) {}
-  FO_INLINE Real add(Real average, Real x) const { return beta * average + rest * x; }
-  FO_INLINE Real add_square(Real average, Real x) const { return beta * average + rest * x * x; }
+  FO_INLINE Real add(Real average, Real x, Arithmetic by = {}) const {
+    return by.multiply_add(beta, average, rest * x);
+  }
+  FO_INLINE Real add_square(Real average, Real x, Arithmetic by = {}) const {
+    return by.multiply_add(beta, average, rest * x * x);
+  }
 };
 
 // Decoupled decay. If it is cautious (Chen et al., 2025), it spares a weight that the update, which

@@ -34,6 +34,8 @@ struct RAdam : Rule {
     adam.eps = adapts ? eps : 1;
   }
 
+  FO_INLINE void use(Arithmetic by) { adam.by = by; }
+
   FO_INLINE void apply(Real g, Real& p, Real& m, Real& v) const {
     adam.add_to_moments(adam.with_penalty(g, p), m, v);
     adam.descend(p, m, v);

@@ -135,7 +135,7 @@ struct Now {
 struct Rule {
   static constexpr std::array kStages{Stage{Stage::kApply}};
   static constexpr std::array<Sum, 0> kSums{};
-  using Formats = AllFormats;
+  using Formats = ClassFormats;
   // The CPU widens all other formats to float32 first, which costs no code, and in the
   // cache takes up to twice as long.
   using FusedOnCpu = ExactFormats;
@@ -157,6 +157,10 @@ struct Rule {
 
   // Whether an element with this gradient keeps its weight and its states.
   FO_INLINE bool skips(double /*g*/) const { return false; }
+
+  // A GPU's traversal says which arithmetic will do. It is loose for 8-bit moments, whose rounding
+  // is far coarser, and whose steps arithmetic bounds.
+  FO_INLINE void use(Arithmetic) {}
 
   // Options that are seldom on may cost every element a few instructions. Where none of them is on,
   // a traversal says so to the compiler, by turning them off in a copy of the rule.

@@ -31,6 +31,7 @@ struct SelectiveAdam : Rule {
   static constexpr std::array kSums{Sum{"squares", kPerRow}};
   static constexpr Traversal kTraversal = Traversal::kRows;
   static constexpr bool kScalesLr = true;
+  using Formats = FunctionFormats;
   using FusedOnCpu = UsualFormats;
 
   AdamStep<Real> adam;
@@ -59,7 +60,7 @@ struct SelectiveAdam : Rule {
 
   FO_INLINE void apply(Real g, Real& p, auto&& m, Real& v) const {
     g = adam.with_penalty(g, p);
-    v = adam.second.add_square(v, g);
+    adam.advance_second(g, v);
     adam.descend(p, adam.advance_first(g, m), v);
   }
 
@@ -72,6 +73,7 @@ struct SelectiveAdam : Rule {
   FO_INLINE Real row_correction(Real step) const { return correction(log_beta1, log_beta2, step); }
   FO_INLINE void correct_by(Real factor) { adam.step_size *= factor; }
 
+  FO_INLINE void use(Arithmetic by) { adam.by = by; }
   FO_INLINE void scale_lr(Real factor) { adam.scale_lr(factor); }
 
  private:

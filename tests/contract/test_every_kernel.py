@@ -45,6 +45,26 @@ def test_dense_and_norm_kernels_follow_the_cpu(row, dtype, options, ema_decay):
     assert_close(*([entry.get("ema", 0) for entry in o.state.values()] for o in optimizers), 0.02)
 
 
+@each_format([row for row in DENSE if row.rule.factored_moments], every=True)
+@pytest.mark.parametrize("others", [False, True])
+def test_factored_kernels_follow_the_cpu(row, dtype, options, others):
+    """From 64 rows and 256 columns on, the sums go by strips."""
+    shapes = [(64, 256), (67, 264), (515, 776), (2, 65, 512), (63, 256), (300, 16), (70, 259)]
+    is_adafactor = row.cls is optim.Adafactor
+    more = {"beta1": 0.9, "scale_parameter": True} if others and is_adafactor else {}
+    pair = on_both_devices(dtype, shapes)
+    for param in (*pair[0], *pair[1]) if others and dtype.itemsize == 2 else ():
+        param.grad_dtype = None
+        param.grad = param.grad.float()
+    optimizers = [row(params, lr=0.02, **options, **more) for params in pair]
+    for optimizer in optimizers * 2:
+        optimizer.step()
+    assert_close(*pair, 0.02 if dtype.itemsize == 2 or options else 1e-4)
+    for key in (state.key for state in row.states if "matrix" in state.extent):
+        states = [[entry[key] for entry in own.state.values()] for own in optimizers]
+        assert relative_error(*states) < (1e-5 if "sq" in key else 1e-3)
+
+
 ROW_SHAPES = [(131,), (131, 3), (131, 45), (131, 200), (131, 4099)]
 each_row_format = pytest.mark.parametrize(("dtype", "options"), FORMATS, ids=str)
 each_source = pytest.mark.parametrize("rows_from", ["mask", "gradient", "sparse gradient"])
@@ -233,7 +253,9 @@ def test_blocks_that_take_several_turns_have_the_bits_of_the_cpu(precision, size
     for device in ("cpu", "cuda"):
         param = weights.to(device, copy=True)[offset:]
         param.grad = grad[offset:].to(device)
-        optimizer = optim.AdamW([param], 0.2, ema_decay=0.5, **PRECISIONS[precision])
+        optimizer = (optim.Lion if precision == "int8" else optim.AdamW)(
+            [param], 0.2, ema_decay=0.5, **PRECISIONS[precision]
+        )
         optimizer.step()
         found.append([param, optimizer.state[param]])
     assert_same_bits(*found)

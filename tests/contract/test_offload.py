@@ -342,6 +342,7 @@ def test_selective_steps_have_the_same_bits(device, driver, row, precision, rows
             optimizer.step(mask if rows_from == "mask" else None)
     assert_same_bits(*map(snapshot, optimizers))
     assert_offloaded(optimizers[0], driver)
+    assert len(driver.regions) == len(large_states(optimizers[0]))
 
 
 @pytest.mark.parametrize("precision", ["stochastic", "master_int8"])

@@ -7,7 +7,9 @@ from support import (
     BF16,
     PRECISIONS,
     ROWS,
+    assert_close,
     assert_same_bits,
+    exact_weights,
     make_params,
     optim,
     params_of,
@@ -65,7 +67,12 @@ def test_cpu_and_cuda_give_the_same_bits(row, dtype, options):
     params = make_params("cpu", dtype, ROWS)
     pair = [row(own, **options) for own in (params, twins(params, device="cuda"))]
     train(*pair)
-    assert_same_bits(*map(snapshot, pair))
+    if not row.is_loose_on_a_gpu(options):
+        return assert_same_bits(*map(snapshot, pair))
+    # A last bit may tip a rounding, but seldom.
+    ends = [torch.cat([own.cpu().flatten() for own in exact_weights(each)]) for each in pair]
+    assert ((ends[0] - ends[1]).abs() > 1e-6).float().mean() < 0.01
+    assert_close(*ends, 0.01)
 
 
 @pytest.mark.parametrize("option", ["stochastic", "master"])

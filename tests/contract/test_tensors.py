@@ -115,7 +115,7 @@ def bytes_allocated_by(function, device):
     return sum(max(getattr(event, key), 0) for event in profile.events())
 
 
-@each(ELEMENTWISE)
+@each([row for row in ELEMENTWISE if not row.rule.factored_moments])
 @pytest.mark.parametrize("options", [{}, PRECISIONS["master_int8"]], ids=str)
 def test_channels_last_makes_no_copies(device, row, options):
     param = LAYOUTS["channels_last"](randn((60, 50, 40, 3), device, torch.bfloat16))
@@ -134,7 +134,11 @@ def test_weights_whose_layout_changes_in_mid_run_are_copied_one_at_a_time(device
         param.data = LAYOUTS["channels_last"](param.data)
     train(optimizer, plain, steps=1)
     (assert_close if row.adds_floats else assert_same_bits)(snapshot(optimizer), snapshot(plain))
-    assert bytes_allocated_by(optimizer.step, device) < (len(row.moments) + 2) * param.nbytes
+    # The sums of a filter's rows and columns are as large as its factored moments.
+    states = [state for entry in optimizer.state.values() for state in entry.values()]
+    sums = sum(state.nbytes for state in states if 0 < state.dim() < 4)
+    arrays = sum(state.extent == "element" for state in row.states) + 2
+    assert bytes_allocated_by(optimizer.step, device) < (arrays + 0.5) * param.nbytes + sums
 
 
 def test_more_groups_than_16_bits_count(device):

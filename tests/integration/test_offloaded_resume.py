@@ -148,6 +148,7 @@ def measured(run, device, way):
     gc.collect()
     sent, before, peak = [], 0, 0
     if device == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # as Lightning does, in mid-run
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     model, optimizer = run(device, way, sent)

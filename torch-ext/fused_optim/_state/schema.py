@@ -104,6 +104,12 @@ class Schema:
         shape = state.shape_for(shard if state.is_sharded else param, self._group)
         return torch.empty(shape, dtype=dtype, device="meta")
 
+    @property
+    def offloaded_keys(self) -> set[str]:
+        """A moment that has one value for each row stays beside its parameter."""
+        staying = {state.key for state in self.used if state.extent == "row"}
+        return set(self.rule.offloaded_keys) - staying if self.offloads else set()
+
     def is_offloaded(self, param: Tensor) -> bool:
         return self.offloads and pinned.gpu_of(param) is not None
 
@@ -149,13 +155,14 @@ class Schema:
         # The states of a model that was moved to the CPU may stay where they are.
         if pinned.gpu_of(param) is None or is_fake(param):
             return []
+        moved = self.offloaded_keys
         return [
             key
             for key in self.rule.offloaded_keys
             if isinstance(value := entry.get(key), Tensor)
             and value.layout == torch.strided
             and local(value).numel() > 0
-            and pinned.is_ours(value) != self.offloads
+            and pinned.is_ours(value) != (key in moved)
         ]
 
     def settled(self, entry: Entry, param: Tensor) -> Entry:
@@ -182,7 +189,7 @@ def pinned_bytes(rule: Rule, groups: Sequence[Group]) -> int:
         for param in group["params"]:
             if (param.requires_grad or param.grad is not None) and schema.is_offloaded(param):
                 entry = schema.create(torch.empty_like(local(param), device="meta"))
-                total += sum(entry[key].nbytes for key in entry if key in rule.offloaded_keys)
+                total += sum(entry[key].nbytes for key in schema.offloaded_keys & entry.keys())
     return total
 
 
