@@ -7,12 +7,15 @@ from pathlib import Path
 
 from kernel_abi_check import ObjectFile
 
+from .pinned import MOST_BYTES
 from .toolchain import output_of
 
-MANYLINUX, PYTHON_ABI, MAX_BYTES = "manylinux_2_28", "3.9", 25_000_000
+MANYLINUX, PYTHON_ABI = "manylinux_2_28", "3.9"
 
 
-def problems_of(unstripped: Path, stripped: Path, binutils: str = "") -> list[str]:
+def problems_of(
+    unstripped: Path, stripped: Path, binutils: str = "", most_bytes: int = MOST_BYTES
+) -> list[str]:
     """`binutils` is what precedes the names of those programs."""
     problems, readelf = [], f"{binutils}readelf"
     # kernel-abi-check reads the symbol table, so it passes any stripped file.
@@ -26,6 +29,6 @@ def problems_of(unstripped: Path, stripped: Path, binutils: str = "") -> list[st
     problems += [f"leaves torch's stable ABI: {name}" for name in unstable]
     if re.search(r"\((RPATH|RUNPATH)\)", output_of(readelf, "--dynamic", stripped)):
         problems.append("has an RPATH")
-    if stripped.stat().st_size > MAX_BYTES:
-        problems.append(f"has {stripped.stat().st_size} bytes, more than {MAX_BYTES}")
+    if stripped.stat().st_size > most_bytes:
+        problems.append(f"has {stripped.stat().st_size} bytes, more than {most_bytes}")
     return problems

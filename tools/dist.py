@@ -48,10 +48,14 @@ def _release_target(config: Config, pins: pinned.Library, programs: Path) -> Tar
     if not pins.cuda:
         return target
     nvcc = Nvcc(programs / "nvcc")
-    # Every x86_64 GPU before the newest capability has machine code, so other PTX only adds size.
+    # A torch for CUDA 12 runs on no later GPU than these, so PTX would only add size there.
     *older, newest = nvcc.supported(config.capabilities)
-    capabilities = (*(capability.removesuffix("+PTX") for capability in older), newest)
-    return replace(target, nvcc=nvcc, capabilities=capabilities)
+    capabilities = [capability.removesuffix("+PTX") for capability in (*older, newest)]
+    if pins.cuda.startswith("12."):
+        return replace(target, nvcc=nvcc, capabilities=tuple(capabilities))
+    # This takes a third off, but drivers before 550 cannot read it, and CUDA 12 runs on those.
+    flags = ("--compress-mode=size",)
+    return replace(target, nvcc=nvcc, capabilities=(*capabilities[:-1], newest), cuda_flags=flags)
 
 
 def remove_superseded(variant: Path, revision: dict[str, Any]) -> None:
@@ -74,7 +78,7 @@ def _build(config: Config, which: str, build: Path, revision: dict[str, Any]) ->
     library = build_library(config, target, name, config.root / "objects" / target.platform)
     stripped = library.with_name("stripped.so")
     subprocess.run([f"{binutils}strip", library, "-o", stripped], check=True)
-    problems = problems_of(library, stripped, binutils)
+    problems = problems_of(library, stripped, binutils, pins.most_bytes)
     if problems := problems + scalar_kernels(library, binutils, pins.machine):
         sys.exit("\n".join([f"{library} cannot be released:", *problems]))
 

@@ -33,7 +33,7 @@ def library_id(config: Config, target: Target) -> str:
         digest.update(path.read_bytes())
     tools = [output_of(target.cxx, "-dumpfullversion", "-dumpversion")]
     tools += [target.nvcc.version] if target.nvcc else []
-    flags = (*_COMMON_FLAGS, *target.flags, *target.link_flags)
+    flags = (*_COMMON_FLAGS, *target.flags, *target.cuda_flags, *target.link_flags)
     digest.update(repr((tools, target.platform, target.capabilities, flags)).encode())
     kind = target.backend if target.portable else f"{target.backend}_local"
     return f"_{config.module}_{kind}_{digest.hexdigest()[:10]}"
@@ -56,6 +56,7 @@ def _compile_command(config: Config, target: Target, source: Source, work: Path)
             *host,
             "--expt-relaxed-constexpr",
             "--threads=0",
+            *target.cuda_flags,
             *codes,
         ]
     return [

@@ -27,6 +27,8 @@ HARDENING_FLAGS = (
 )
 HARDENING_LINK_FLAGS = ("-Wl,-z,relro,-z,now",)
 
+MOST_BYTES = 25_000_000  # of a library
+
 _TORCH = "2.13.0"
 _X86_64 = ("binutils_impl_linux-64=2.46.1", "sysroot_linux-64=2.28")
 _GCC_14 = (*_X86_64, "gxx_impl_linux-64=14.2.0")
@@ -38,6 +40,7 @@ class Library(NamedTuple):
     machine: str
     cuda: str | None  # it also serves the later versions of the same major number
     toolchain: tuple[str, ...]
+    most_bytes: int = MOST_BYTES
 
     @property
     def triple(self) -> str:
@@ -50,9 +53,13 @@ LIBRARIES = {
     "cu126": Library(
         "x86_64", "12.6", (*_GCC_13, "cuda-nvcc-impl=12.6.85", "cuda-cudart-dev=12.6.77")
     ),
-    # The first nvcc that knows Blackwell, whose driver would otherwise compile cu126's PTX.
+    # The first nvcc that knows Blackwell.
+    # It has cu130's capabilities, but must do without its compression: see dist.py.
     "cu128": Library(
-        "x86_64", "12.8", (*_GCC_14, "cuda-nvcc-impl=12.8.93", "cuda-cudart-dev=12.8.90")
+        "x86_64",
+        "12.8",
+        (*_GCC_14, "cuda-nvcc-impl=12.8.93", "cuda-cudart-dev=12.8.90"),
+        35_000_000,
     ),
     "cu130": Library(
         "x86_64", "13.0", (*_GCC_14, "cuda-nvcc-impl=13.0.88", "cuda-cudart-dev=13.0.96")

@@ -98,6 +98,7 @@ class Target:
     nvcc: Nvcc | None = None  # without it, a variant has the CPU kernels alone
     capabilities: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # for the host compiler
+    cuda_flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
     portable: bool = False  # a release, and not for this machine alone
 

@@ -32,7 +32,7 @@
 
 // For a long loop in which a GPU's thread would otherwise wait for each load in turn.
 #ifdef __CUDA_ARCH__
-#define FO_PIPELINE _Pragma("unroll 4")
+#define FO_PIPELINE _Pragma("unroll 8")
 #else
 #define FO_PIPELINE
 #endif
@@ -100,7 +100,8 @@ struct Arithmetic {
   FO_INLINE Real root(Real x) const {
 #ifdef __CUDA_ARCH__
     if (float root; is_loose) {
-      asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(float(x)));
+      // A subnormal would count as zero, and leave nothing to divide by.
+      asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(float(x) + 0x1p-126f));
       return root;
     }
 #endif

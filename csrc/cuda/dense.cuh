@@ -38,7 +38,8 @@ template <class K>
 constexpr int resident_threads() {
   if (K::kBlockwise) return K::kMoments <= 2 ? 640 : 512;
   if (K::kMoments > 2 || K::kFactors > 0 || sizeof(typename K::Real) == 8) return 768;
-  return K::kHasResidual || K::kHasCopy ? 1024 : kMostResident;
+  return K::kHasResidual || K::kHasCopy || (kIsBoundByNoise<K> && K::kMoments == 2) ? 1024
+                                                                                    : kMostResident;
 }
 
 // Asks for a tile that is about to start. Requests for whole tiles, in order, keep the memory
@@ -83,22 +84,34 @@ __device__ __noinline__ void average_runs(const Task& task) {
       [&](auto access, bool) { average_pack<K>(task.job, rate, access); });
 }
 
-// `IsUsual` promises that no rare option is on, and no lr_scale.
+template <class K>
+constexpr bool kHasNarrowWeights = sizeof(typename K::Weight::Bits) == 2;
+
+// Only where arithmetic bounds the step is a second copy of it worth its size.
+template <class K>
+constexpr bool kHasUsualCopy =
+    K::kHasUsualMoments &&
+    (K::kFactors > 0 ? K::Weight::kId == StorageId::kStochasticBFloat16
+                     : K::Rule::kHasRareOptions && sizeof(typename K::State::Bits) <= 2);
+
+// `IsUsual` promises a usual plan, and a gradient as wide as the weights that is only read.
 template <class K, bool IsUsual>
-__device__ __forceinline__ void step_runs(const Job& job, const Arrays<K>& arrays,
-                                          const PlanFor<K>& plan, int64_t first) {
+__device__ __forceinline__ void step_runs(Arrays<K> arrays, PlanFor<K> plan, int64_t first) {
+  const Job& job = arrays.job;
+  if constexpr (IsUsual) {
+    plan.rule.turn_off_rare_options();
+    plan.writes_grad = false;
+    arrays.narrow_grad = kHasNarrowWeights<K>;
+  }
   visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, [&](auto access, bool inside) {
     if (kTurns<K> > 1) prefetch_tile(job, arrays, false, access.first + kTurnElements<K>);
-    step_pack<!IsUsual>(arrays, IsUsual ? plan.without_rare_options() : plan, access, inside);
+    step_pack<!IsUsual>(arrays, plan, access, inside);
   });
 }
 
 template <class K>
 __global__ void __launch_bounds__(kDenseThreads, resident_threads<K>() / kDenseThreads)
     dense_step(const Table table) {
-  // Only where arithmetic bounds the step is a second copy of it worth its size.
-  constexpr bool kHasUsualCopy =
-      K::Rule::kHasRareOptions && K::kHasUsualMoments && sizeof(typename K::State::Bits) <= 2;
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const auto plan = task.plan.as<PlanFor<K>>();
@@ -113,10 +126,11 @@ __global__ void __launch_bounds__(kDenseThreads, resident_threads<K>() / kDenseT
   // Tiles of fewer arrays pass sooner. 1,000 tiles ahead is slower than no prefetch.
   constexpr int kAhead = (K::kMoments > 1 ? 128 : 384) * kTileElements<K>;
   if (kTurns<K> == 1) prefetch_tile(job, arrays, plan.averages, first + kAhead);
-  if (kHasUsualCopy && plan.is_usual) {
-    step_runs<K, kHasUsualCopy>(job, arrays, plan, first);
+  const bool has_usual_grad = !plan.writes_grad && arrays.narrow_grad == kHasNarrowWeights<K>;
+  if (kHasUsualCopy<K> && plan.is_usual && has_usual_grad) {
+    step_runs<K, kHasUsualCopy<K>>(arrays, plan, first);
   } else {
-    step_runs<K, false>(job, arrays, plan, first);
+    step_runs<K, false>(arrays, plan, first);
   }
   if (plan.averages) average_runs<K>(task);
 }

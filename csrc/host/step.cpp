@@ -41,12 +41,18 @@ void Step::validate_jobs() {
 }
 
 void Step::recall_jobs() {
+  std::vector<ArrayCopy> no_copies;
   for (size_t index = 0, count = request_.parameters.size(); index < count; ++index) {
     const Memo::Item& item = memo_.item(index);
     const Parameter& parameter = request_.parameters[index];
     DeviceWork& work = work_for(item.device, parameter.group);
-    stages_.add(parameter, {work.launcher, item.kernel, item.job, work.settings},
-                count - 1 - index);
+    const size_t more = count - 1 - index;
+    // Copying a job once more would take a tenth of such a step's time on the host.
+    if (parameter.first_stage() == Stage::kApply) {
+      work.launcher.add(item.kernel, item.job, work.settings, no_copies, more);
+    } else {
+      stages_.add(parameter, {work.launcher, item.kernel, item.job, work.settings}, more);
+    }
   }
 }
 
