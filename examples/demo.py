@@ -1,4 +1,4 @@
-"""Trains a small GPT and a word embedding with four optimizers, beside torch and timm."""
+"""Trains a small GPT and a word embedding with our optimizers, each beside its peer."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from tqdm import trange
 
-from benchmarks.peers import timm_adan
+from benchmarks.peers import installed, timm_adan
 from benchmarks.timing import synchronize
 
 from .gpt import GPT, as_rows, language_reference
@@ -80,11 +80,25 @@ def torch_muon(params: list[Tensor]) -> Step:
     return lambda: (first.step(), second.step())
 
 
-def language_model(text: bytes, device: str) -> tuple[list[Tensor], Callable[[], Tensor]]:
+def _gpt(device: str) -> GPT:
     # Narrow, because torch's Muon multiplies in bfloat16, which is slow on a CPU with AVX2 alone.
-    model = GPT(width=64, layers=3, heads=4, context=48).to(device)
-    rows = as_rows(text, 48).to(device)
+    return GPT(width=64, layers=3, heads=4, context=48).to(device)
+
+
+def language_model(text: bytes, device: str) -> tuple[list[Tensor], Callable[[], Tensor]]:
+    model, rows = _gpt(device), as_rows(text, 48).to(device)
     return list(model.parameters()), lambda: model(rows[torch.randint(len(rows), (12,))])
+
+
+def in_bfloat16(text: bytes, device: str) -> tuple[list[Tensor], Callable[[], Tensor]]:
+    """The same model with bfloat16 weights. It computes in float32, which any CPU does well."""
+    model, rows = _gpt(device).bfloat16(), as_rows(text, 48).to(device)
+
+    def loss() -> Tensor:
+        wide = {name: param.float() for name, param in model.named_parameters()}
+        return torch.func.functional_call(model, wide, rows[torch.randint(len(rows), (12,))])
+
+    return list(model.parameters()), loss
 
 
 def word_embedding(text: bytes, device: str) -> tuple[list[Tensor], Callable[[], Tensor]]:
@@ -108,6 +122,15 @@ COMPARISONS: dict[str, tuple[Task, dict[str, Callable[[list[Tensor]], Step]]]] =
     "GPT, AdamW": (language_model, {
         "fused_adamw": fused_adamw,
         "torch AdamW, fused": lambda params: torch.optim.AdamW(params, fused=True).step,
+    }),
+    # At a fine-tune's rate, torch rounds most updates away.
+    "GPT, bfloat16": (in_bfloat16, {
+        "AdamW": lambda params: optim.AdamW(params, lr=2e-5).step,
+        "torch AdamW, fused": lambda params: torch.optim.AdamW(params, lr=2e-5, fused=True).step,
+    }),
+    "GPT, CAME": (language_model, {
+        "CAME": lambda params: optim.CAME(params, lr=5e-4).step,
+        "came-pytorch": lambda params: installed("came_pytorch", "CAME")(params, lr=5e-4).step,
     }),
     "GPT, Muon": (language_model, {"Muon": muon, "torch Muon, AdamW": torch_muon}),
     "GPT, Adan": (language_model, {
@@ -147,16 +170,16 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
-    parser.add_argument("--steps", type=int, default=250)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--plot", type=Path, default=Path("out/demo.png"))
     args = parser.parse_args()
     text = args.text.read_bytes() if args.text else language_reference()
 
-    figure = Figure(figsize=(16, 4), layout="constrained")
+    figure = Figure(figsize=(16, 8), layout="constrained")
     print(f"on {args.device:13}{'optimizer':20} {'first loss':>10} {'last loss':>10} {'step':>11}")
     for axes, (title, (task, steppers)) in zip(
-        figure.subplots(1, len(COMPARISONS)), COMPARISONS.items()
+        figure.subplots(2, len(COMPARISONS) // 2).flat, COMPARISONS.items()
     ):
         for (name, stepper), style in zip(steppers.items(), ["-", ":"]):
             torch.manual_seed(0)

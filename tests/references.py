@@ -106,7 +106,7 @@ def muon(p, g, m, *, lr, weight_decay, momentum, nesterov, adjust_lr_fn=None, **
 
 
 def decode_int8(optimizer, entry, key):
-    """An 8-bit moment in a checkpoint's entry, by the description in docs/checkpoints.md."""
+    """An 8-bit moment in a checkpoint's entry, as docs/checkpoint-format.md describes it."""
     rule = optimizer._rule
     states = [s for s in (*rule.moments, *rule.otherwise.moments) if s.codes in entry]
     squared = [state.key for state in states if state.kind == "squared"]

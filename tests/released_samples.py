@@ -84,10 +84,10 @@ def take_steps(optimizer, device):
     return [w.full_tensor().cpu() if isinstance(w, DTensor) else w.cpu() for w in weights]
 
 
-def assert_went_on(weights, label, folder):
-    """Muon's products round otherwise on another machine."""
+def assert_went_on(weights, label, folder, device):
+    """Muon's products round otherwise on another machine, and 8-bit Adam on a GPU."""
     expected = torch.load(folder / "after.pt")
-    if label.startswith("Muon"):
+    if label.startswith("Muon") or (label, device) == ("master_int8", "cuda"):
         return assert_close(weights, expected, 2e-4)
     assert_same_bits(weights, expected)
 

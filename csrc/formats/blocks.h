@@ -1,4 +1,4 @@
-// 8-bit states: blocks of codes that share a float32 scale. docs/checkpoints.md gives the format.
+// 8-bit states: blocks of codes that share a float32 scale. See docs/checkpoint-format.md.
 #pragma once
 
 #include "storage.h"

@@ -118,3 +118,21 @@ def backward_with_replicas_that_come_later_is_refused():
     model = fully_shard(network(), mesh=alone)
     with pytest.raises(RuntimeError, match="drift"):
         optim.AdamW(model.parameters()).step_in_backward(model, max_param_grad_norm=None)
+
+
+@on_ranks(1, 2)
+def offloaded_gradients_refuse_ranks_and_shards_by_name():
+    as_on_a_gpu = mock.patch.object(private_module("_state.pinned"), "gpu_of", lambda _: 0)
+    with as_on_a_gpu, pytest.raises(RuntimeError, match="offload_gradients.*FSDP2"):
+        optim.AdamW(fully_shard(network(), mesh=line()).parameters(), offload_gradients=True)
+    if dist.get_world_size() == 1:
+        return
+    model = network()
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        early = optim.AdamW(model.parameters(), offload_gradients=True)
+    with as_on_a_gpu:
+        with pytest.raises(RuntimeError, match="offload_gradients.*DDP"):
+            optim.AdamW(network().parameters(), offload_gradients=True)
+        with pytest.raises(RuntimeError, match="offload_gradients.*DDP"):
+            model(randn((4, 8), DEVICE)).sum().backward()
+    assert not early.state

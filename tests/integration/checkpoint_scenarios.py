@@ -246,5 +246,5 @@ def folders_of_every_release_resume():
             weights = released_samples.take_steps(optimizer, DEVICE)
             expected = torch.load(folder / "after.pt")
             if mesh.size() == 2 or not ("int8" in label or label == "per_row"):
-                released_samples.assert_went_on(weights, label, folder)
+                released_samples.assert_went_on(weights, label, folder, DEVICE)
             assert relative_error(weights, expected) < (8e-3 if label == "per_row" else 1e-3), label

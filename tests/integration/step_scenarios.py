@@ -496,3 +496,18 @@ def writes_take_effect_while_fsdp_holds_gathered_weights():
     optimizer.load_master_state_dict(model, wide)
     assert_written(wide)
     assert_same_bits(whole(optimizer.master_state_dict(model)), wide)
+
+
+@on_ranks(1, 2)
+def row_wise_adagrad_takes_shards_of_whole_rows():
+    twin = randn((7, 6), DEVICE)
+    params = [distribute_tensor(twin.clone(), line(), [Shard(dim)]) for dim in (0, 1)]
+    twin.grad = randn(twin.shape, DEVICE)
+    for param in params:
+        param.grad = distribute_tensor(twin.grad, param.device_mesh, param.placements)
+    for param in (twin, params[0]):
+        optim.Adagrad([param], 0.1, second_moment="per_row", max_grad_norm=1.0).step()
+    torch.testing.assert_close(params[0].full_tensor(), twin)
+    if dist.get_world_size() > 1:
+        with pytest.raises(ValueError, match="sharding by rows"):
+            optim.Adagrad(params[1:], second_moment="per_row").step()

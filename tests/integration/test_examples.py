@@ -55,7 +55,9 @@ def test_the_demo_follows_torch(device, tmp_path):
     plot = tmp_path / "demo.png"
     output = run_python("-m", "examples.demo", "--steps", 30, "--device", device, "--plot", plot)
     losses = [list(map(float, row)) for row in re.findall(r"(\S+) +(\S+) +\S+ ms", output.stdout)]
-    assert len(losses) == 8 and plot.exists()
+    assert len(losses) == 12 and plot.exists()
+    stochastic, nearest = (first - last for first, last in (losses.pop(2), losses.pop(2)))
+    assert stochastic > 1.5 * nearest > 0
     for ours, theirs in zip(losses[::2], losses[1::2]):
         assert ours[1] < ours[0] and ours == pytest.approx(theirs, rel=2e-3)
 

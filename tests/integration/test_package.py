@@ -1,6 +1,7 @@
 """The built package as a whole: its interface, its imports, and how it loads."""
 
 import ast
+import functools
 import inspect
 import re
 import sys
@@ -33,6 +34,14 @@ def test_every_call_that_a_release_accepts_still_binds(path):
         for _, kind, default in (p for p in current[name] if p not in released):
             assert kind == inspect.Parameter.KEYWORD_ONLY or not released[1:]
             assert default != inspect.Parameter.empty
+
+
+def test_every_public_name_has_a_docstring_with_its_arguments():
+    for name, parameters in interface.parse(interface.describe(optim)).items():
+        text = inspect.getdoc(functools.reduce(getattr, name.split("."), optim))
+        assert text, name
+        for key, *_ in parameters or ():
+            assert key == "self" or re.search(rf"\b{key}\b", text), f"{name}: {key}"
 
 
 def test_private_names_of_torch_stay_in_one_module():

@@ -67,8 +67,19 @@ def name_of(block):
 def test_a_recipe_of_the_page_steps_every_parameter(block):
     with timms_factory() if "timm" in block else nullcontext():
         optimizer = run_block(block)["optimizer"]
-    assert isinstance(optimizer, (optim.AdamW, optim.Muon))
+    assert isinstance(optimizer, (optim.AdamW, optim.Muon, optim.SelectiveAdam))
     assert all(optimizer.state[param]["step"] > 0 for param in params_of(optimizer))
+
+
+def test_only_the_new_tokens_are_trained():
+    (block,) = [own for own in RECIPES if "is_new" in own]
+    keeping = block.replace(
+        "Trainer(model", "before = [t.detach().clone() for t in tables]\nTrainer(model"
+    )
+    names = run_block(keeping)
+    for table, before in zip(names["tables"], names["before"], strict=True):
+        assert_same_bits(table[:384], before[:384])
+        assert (table[384:] != before[384:]).all()
 
 
 def test_the_page_has_no_block_that_is_not_run():

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from .iteration import STORED_SCALE
 _LEAST_MOMENT = 1e-10
 
 # By its key and its parameter's position. None where this rank has no gradient.
-FindState = Callable[[str, int], Tensor | None]
+FindState = Callable[[str, int], Optional[Tensor]]
 
 
 class Moments(NamedTuple):

@@ -78,12 +78,17 @@ def _run(
 @functools.lru_cache(maxsize=256)
 def _plan(survey: Survey, copied: tuple[int, ...]) -> tuple[list[Wave], _Layout]:
     members = {member.position: member for member in survey.members()}
-    layout: _Layout = {}
+    # Those that share a collective lie together. Other ranks have process groups of other names, so
+    # the order must not depend on those.
+    together: dict[tuple[torch.device, tuple[str, ...]], list[Moments]] = {}
     for member in members.values():
         if member.moments:
-            layout.setdefault(member.team.working_device, []).append(member.moments)
+            key = member.team.working_device, member.moments.shared_by
+            together.setdefault(key, []).append(member.moments)
+    layout: _Layout = {}
+    for (device, _), own in together.items():
+        layout.setdefault(device, []).extend(own)
     for own in layout.values():
-        own.sort()
         for moments, start in zip(own, accumulate((each.size for each in own), initial=0)):
             member = members[moments.position]
             members[moments.position] = member._replace(first_neuron=start + member.first_neuron)

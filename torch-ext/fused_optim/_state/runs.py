@@ -2,7 +2,7 @@
 
 A live block is a stretch of one rank's elements, so it begins and ends anywhere. A checkpoint
 cuts the parameter into *runs* that no usual sharding divides, and gives each run the scales of
-the blocks that it touches. Whoever gets a run can decode it. docs/checkpoints.md has the format.
+the blocks that it touches. Whoever gets a run can decode it. docs/checkpoint-format.md has more.
 """
 
 from __future__ import annotations
