@@ -38,8 +38,7 @@ template <class K>
 constexpr int resident_threads() {
   if (K::kBlockwise) return K::kMoments <= 2 ? 640 : 512;
   if (K::kMoments > 2 || K::kFactors > 0 || sizeof(typename K::Real) == 8) return 768;
-  return K::kHasResidual || K::kHasCopy || (kIsBoundByNoise<K> && K::kMoments == 2) ? 1024
-                                                                                    : kMostResident;
+  return K::kHasResidual || K::kHasCopy ? 1024 : kMostResident;
 }
 
 // Asks for a tile that is about to start. Requests for whole tiles, in order, keep the memory
@@ -104,6 +103,8 @@ __device__ __forceinline__ void step_runs(Arrays<K> arrays, PlanFor<K> plan, int
     arrays.narrow_grad = kHasNarrowWeights<K>;
   }
   visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, [&](auto access, bool inside) {
+    // The compiler would keep an address for each array through all turns, and spill them.
+    if constexpr (IsUsual && kIsBoundByNoise<K>) asm volatile("" : "+l"(access.first));
     if (kTurns<K> > 1) prefetch_tile(job, arrays, false, access.first + kTurnElements<K>);
     step_pack<!IsUsual>(arrays, plan, access, inside);
   });

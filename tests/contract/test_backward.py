@@ -148,7 +148,7 @@ def test_offloaded_steps_beside_backward_end_with_it(fails):
         model(1, fails=fails).backward()
     peak = torch.cuda.max_memory_allocated() - before
     weights = [layer.weight.detach().clone() for layer in model.layers]
-    waiting = 2 * fails  # the layer that fails, and the bucket that was held
+    waiting = 3 * fails  # the layer that fails, the bucket that was filling, and the one held
     unstepped = [layer.weight.detach().clone() for layer in other.layers[:waiting]]
     take_step(other, late, 1)
     expected = unstepped + [layer.weight for layer in other.layers[waiting:]]

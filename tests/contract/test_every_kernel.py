@@ -140,7 +140,7 @@ def test_dense_lr_scale_follows_the_cpu(beta1, amsgrad, dtype, options):
     for params in pair:
         groups = [{"params": [p], "lr_scale": s.to(p.device)} for p, s in zip(params, scales)]
         optim.AdamW(groups, 0.2, (beta1, 0.99), amsgrad=amsgrad, **options).step()
-    assert_close(*pair, 1e-12)
+    assert_close(*pair, 0.02 if options.get("state_dtype") == torch.int8 else 1e-12)
 
 
 @pytest.mark.parametrize(

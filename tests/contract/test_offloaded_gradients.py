@@ -171,6 +171,21 @@ def test_a_gradient_that_is_kept_stays_as_it_is(device, driver):
     assert model.layers[0].weight.grad is first
 
 
+def test_a_buffer_that_the_program_put_in_grad_stays_there(device, driver):
+    runs = pair(device)
+    for model, optimizer in runs:
+        params = list(model.layers.parameters())
+        flat = torch.zeros(sum(map(torch.numel, params)), device=device)
+        for param, part in zip(params, flat.split([param.numel() for param in params])):
+            param.grad = part.view_as(param)
+        for _ in range(3):
+            flat.zero_()
+            backward(model)
+            optimizer.step()
+    assert_alike(runs)
+    assert_at_home(runs[0][0].table, driver)
+
+
 def test_a_failed_backward_loses_no_edit(device, driver):
     def fail(_):
         raise MemoryError
@@ -245,6 +260,7 @@ def test_it_follows_thawing_loading_copying_and_the_option(device, driver):
     assert not driver.regions
     plain.param_groups[0]["offload_gradients"] = True
     plain.step()
+    model.zero_grad()
     backward(model)
     assert_at_home(model, driver)
 

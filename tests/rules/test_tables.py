@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from routes import ROUTES
 from support import (
     BF16,
     PRECISIONS,
@@ -214,6 +215,27 @@ def test_a_groups_mask_serves_the_steps_that_are_given_none(device, form):
         given.step(meant)
         assert_same_bits(snapshot(ours), snapshot(given))
     assert ours.state_dict()["param_groups"][0]["mask"].tolist() == own.tolist()
+
+
+@pytest.mark.parametrize(("cls", "key"), [(optim.SelectiveAdam, "mask"), (optim.AdamW, "lr_scale")])
+@pytest.mark.parametrize("route", ["torch.save", "sharded", "full"])
+def test_a_mask_or_lr_scale_is_loaded_in_place_and_never_dropped(cls, key, route, tmp_path):
+    def build(**keys):
+        model = torch.nn.ParameterList([torch.zeros(2, 2)])
+        return model, cls([{"params": model.parameters(), **keys}])
+
+    saved, held = build(**{key: torch.tensor([0.0, 1.0])}), torch.ones(2)
+    train(saved[1])
+    saved[1].zero_grad()
+    ROUTES[route].save(*saved, tmp_path)
+    ROUTES[route].load(*(resumed := build(**{key: held})), tmp_path)
+    assert resumed[1].param_groups[0][key] is held and held.tolist() == [0, 1]
+    try:
+        ROUTES[route].load(*(without := build()), tmp_path)
+    except ValueError as error:
+        assert route != "torch.save" and f"built with {key}" in str(error)
+    else:
+        assert without[1].param_groups[0][key].tolist() == [0, 1]
 
 
 def test_a_mask_that_would_do_nothing_is_refused():

@@ -36,7 +36,8 @@ def test_configurations(device, info, dtype, flags):
 
 
 def test_error_inputs(device, info):
-    cases = info.optim_error_inputs_func(device=device, dtype=torch.float32)
+    # torch lists them for the CPU alone.
+    cases = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
     assert cases
     for case in cases:
         given = case.optimizer_error_input

@@ -41,8 +41,8 @@ def all_reduce(sums: Tensor, group_name: str, mesh_device: str) -> Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def indices_on(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """Copying them to a GPU at every step would wait for it."""
-    return torch.tensor(numbers, dtype=torch.int64, device=device)
+    """Kept, because a CUDA graph cannot capture their copy."""
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
 
 
 def sharded_dims(spec: Any) -> list[int]:

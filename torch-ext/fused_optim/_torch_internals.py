@@ -191,6 +191,8 @@ def autograd_identity(param: Tensor) -> int:
 def revive_hooks(param: Tensor) -> None:
     """After a swap the parameter still lists its hooks, but autograd has lost the list."""
     param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+    if param._backward_hooks is not None:
+        param._backward_hooks = param._backward_hooks
 
 
 def fsdp_modules() -> list[Any]:

@@ -23,6 +23,9 @@ _ADDITIONS = {"max_grad_norm": None, "skip_nonfinite": False, "ema_decay": None}
 # for an empty dict. So these can be set for a checkpoint that was saved before they were.
 _NOT_STORED = ("offload", "offload_gradients", "ema_warmup")
 
+# Tensors that only some groups have, and that no constructor takes.
+_OF_ROWS = ("mask", "lr_scale")
+
 
 class SavedGroup(NamedTuple):
     options: Group
@@ -60,14 +63,15 @@ def save(group: Group, rule: Rule, optional: Group, states: Sequence[str]) -> Gr
     saved = {key: _saved_value(value, key in rule.group_keys) for key, value in group.items()}
     saved.update({key: float(group[key]) for key in rule.shared_keys})
     # Loading writes into the live tensor.
-    if isinstance(saved["lr"], Tensor):
-        saved["lr"] = saved["lr"].detach().clone()
+    for key in (own for own in ("lr", *_OF_ROWS) if isinstance(saved.get(own), Tensor)):
+        saved[key] = saved[key].detach().clone()
     contents = [
         key
         for key, default in optional.items()
         if key not in _NOT_STORED
         and (isinstance(value := saved.get(key, default), Tensor) or value != default)
     ]
+    contents += [k for k in _OF_ROWS if isinstance(saved.get(k), Tensor) or saved.get(k) is True]
     contents += [*states, *[NO_WARMUP] * (not saved.get("ema_warmup", True))]
     # A distributed checkpoint skips what the optimizer that loads it lacks, but always brings this.
     saved[VERSION_KEY] = ";".join([str(FORMAT_VERSION), *contents]) if contents else FORMAT_VERSION
@@ -115,11 +119,7 @@ def read(saved: Group, current: Group, rule: Rule, required: Sequence[str]) -> S
 
 def merge(saved: Group, current: Group, given: Group, defaults: Group) -> Group:
     """The checkpoint's options win, as in torch, except over those that are `given`."""
-    keys = [
-        key
-        for key in (*defaults, "param_names", "mask", "lr_scale", *_NOT_STORED)
-        if key in current
-    ]
+    keys = [key for key in (*defaults, "param_names", *_OF_ROWS, *_NOT_STORED) if key in current]
     # What the run has turned on since the checkpoint goes off again.
     kept = {key: {**current, **_STORAGE, **_ADDITIONS}[key] for key in keys}
     staying = {k: v for k, v in given.items() if k in _STORAGE or not _is_set(k, saved.get(k))}
@@ -148,12 +148,19 @@ def refuse_other_members(saved: Sequence[Group], current: Sequence[Group]) -> No
             )
 
 
-def reuse_lr_tensors(new_groups: list[Group], old_groups: list[Group]) -> None:
-    """A tensor lr stays the same tensor: schedulers and captured graphs hold on to it."""
-    written: dict[int, float] = {}
+def reuse_tensors(new_groups: list[Group], old_groups: list[Group]) -> None:
+    """A tensor option stays the same tensor: programs, schedulers and graphs hold on to it."""
+    written: dict[int, Tensor] = {}
     for new, old in zip(new_groups, old_groups):
-        held, value = old["lr"], float(new["lr"])
-        if isinstance(held, Tensor):
-            # Groups that shared a tensor part if their saved rates differ.
-            shares = written.setdefault(id(held), value) == value
-            new["lr"] = (held if shares else held.clone()).fill_(value)
+        for key in (own for own in ("lr", *_OF_ROWS) if isinstance(old.get(own), Tensor)):
+            held, value = old[key], new[key]
+            value = held.new_full(held.shape, float(value)) if key == "lr" else value
+            if not isinstance(value, Tensor) or (value.shape, value.dtype) != (
+                held.shape,
+                held.dtype,
+            ):
+                continue
+            # Groups that shared a tensor part if their saved values differ.
+            value = value.to(held.device)
+            shares = written.setdefault(id(held), value).equal(value)
+            new[key] = value if not shares else held if held.equal(value) else held.copy_(value)

@@ -157,5 +157,5 @@ def load(
     ours = ({k: e[k] for k in fitter.rule.state_keys if k in e} for e in state.values())
     taken = addresses(ours) - own
     record.loans.add(tensor for tensor in given if address_of(tensor) in taken)
-    groups.reuse_lr_tensors(loaded, fitter.groups)
+    groups.reuse_tensors(loaded, fitter.groups)
     return loaded, {**state, **unowned}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.hooks import unserializable_hook
 
 from .._state import pinned
 from .._torch_internals import autograd_identity, revive_hooks
@@ -31,12 +33,16 @@ class Home:
         self.memory: Tensor | None = None
         self._lent: StorageWeakRef | None = None
         self._address = 0
+        self._movable: StorageWeakRef | None = None
+        self.had_gradient = False  # before the one that has just come
         self._identity = autograd_identity(param)
         # torch hooks no frozen parameter, but one may thaw at any time.
         was_trained, param.requires_grad = param.requires_grad, True
-        hook = param.register_post_accumulate_grad_hook(on_gradient)
+        before = param.register_hook(unserializable_hook(partial(_before_gradient, id(param))))
+        after = param.register_post_accumulate_grad_hook(on_gradient)
         param.requires_grad = was_trained
-        weakref.finalize(self, hook.remove)
+        for hook in (before, after):
+            weakref.finalize(self, hook.remove)
 
     def follow_swap(self) -> None:
         """`Module.to` may have swapped the parameter's insides, which its hooks do not survive."""
@@ -49,6 +55,18 @@ class Home:
             return False
         return grad.data_ptr() == self._address and _form(grad) == _form(self.memory)
 
+    def claim(self, grad: Tensor | None) -> None:
+        """It may move. A tensor that the program has put in `.grad` must stay there."""
+        if type(grad) is Tensor and grad.layout == torch.strided:
+            self._movable = StorageWeakRef(grad.untyped_storage())
+
+    def may_move(self, grad: Tensor | None) -> bool:
+        """A sparse gradient is small, and one with a graph of its own is still needed."""
+        if type(grad) is not Tensor or grad.layout != torch.strided or self._movable is None:
+            return False
+        is_claimed = StorageWeakRef(grad.untyped_storage()) == self._movable
+        return is_claimed and grad.numel() > 0 and not grad.requires_grad
+
     def room_for(self, grad: Tensor, gpu: int) -> Tensor:
         """A tensor of the GPU in `memory`. An old gradient that is still held is left alone."""
         form, old = torch.empty_like(grad, device="meta"), self.memory
@@ -60,6 +78,11 @@ class Home:
         room = pinned.seen_from_gpu(self.memory)
         self._lent, self._address = StorageWeakRef(room.untyped_storage()), room.data_ptr()
         return room
+
+
+def _before_gradient(param_id: int, _: Tensor) -> None:
+    if home := HOMES.get(param_id):
+        home.had_gradient = home.param.grad is not None
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:

@@ -28,6 +28,8 @@ def _on_gradient(param: Tensor) -> None:
         raise refusal("compiled autograd", "it reorders hooks; compile the model alone")
     _refuse_wrappers(param)  # the ranks may have joined since
     if home := HOMES.get(id(param)):
+        if not home.had_gradient:
+            home.claim(param.grad)
         traffic_of(param.device).on_gradient(home)
 
 

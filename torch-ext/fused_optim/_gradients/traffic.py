@@ -99,7 +99,7 @@ class Traffic:
                 pinned.gpu_of(home.param),
                 self._vacated.pop(home, None),
             )
-            if gpu is None or grad is None or not _can_move(grad) or home.holds(grad):
+            if gpu is None or grad is None or not home.may_move(grad):
                 continue
             # A second gradient in one backward has overtaken the copy of the first.
             for copy in [own for own in self._sent if own.home is home]:
@@ -126,6 +126,7 @@ class Traffic:
             target = torch.empty_like(own.param.grad)  # type: ignore[arg-type]
             self._fetched.append(self._start(self._up, stream, own, target))
         if self._fetched and self._land(copy := self._fetched.popleft()):
+            copy.home.claim(copy.target)
             self._vacated[copy.home], self._due[copy.home] = copy.source, stream
 
     def _distrust_copies(self) -> None:
@@ -143,12 +144,6 @@ class Traffic:
                 self._land(self._sent.popleft())
             self._distrust_copies()
             self._backward, self._last = -1, None
-
-
-def _can_move(grad: Tensor) -> bool:
-    """A sparse gradient is small, and one with a graph of its own is still needed."""
-    is_plain = type(grad) is Tensor and grad.layout == torch.strided
-    return is_plain and grad.numel() > 0 and not grad.requires_grad
 
 
 traffic_of = functools.cache(Traffic)

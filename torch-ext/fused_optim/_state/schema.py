@@ -63,7 +63,11 @@ class Schema:
         self.averages = group.get("ema_decay") is not None
         self.offloads = bool(group.get("offload"))
         # Where an element's place must tell its row and column.
-        self.is_row_major = bool(rule.factored_moments) or torch.is_tensor(group.get("lr_scale"))
+        scales_lr, has_row_blocks = (
+            torch.is_tensor(group.get("lr_scale")),
+            rule.by_rows and self.is_packed,
+        )
+        self.is_row_major = bool(rule.factored_moments) or scales_lr or has_row_blocks
 
     def has_residual(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype == torch.bfloat16
@@ -121,8 +125,7 @@ class Schema:
         return state.start_in(self._group)
 
     def new_blocks(self, param: Tensor, moments: Sequence[State]) -> Entry:
-        is_row_major = self.is_row_major or self.rule.by_rows
-        return blocks.create(self.rule, param, moments, self.device_for(param), is_row_major)
+        return blocks.create(self.rule, param, moments, self.device_for(param), self.is_row_major)
 
     def first_value(self, state: State, param: Tensor, entry: Entry) -> Tensor:
         """Of this rank's part. It is not pinned yet."""
