@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,12 +91,12 @@ def score(model: Any, rows: Tensor) -> float:
     return float(sum(losses)) / len(rows)
 
 
-def tune(model: Any, batches: Tensor, **options: Any) -> float:
+def tune(model: Any, batches: Tensor, rule: str, **options: Any) -> float:
     """Returns the share of the weights that never moved."""
     params = list(model.train().parameters())
     starts = [param.detach().clone() for param in params]
     unmoved = [torch.ones_like(param, dtype=torch.bool) for param in params]
-    optimizer = optim.AdamW(params, **options)
+    optimizer = getattr(optim, rule)(params, **options)
     for batch in batches:
         _step(model, optimizer, batch)
         for still, param, start in zip(unmoved, params, starts):
@@ -117,7 +118,7 @@ def study(args: argparse.Namespace) -> dict[str, Result]:
     print("|---" * 4 + "|")
     for name, (dtype, options) in RUNS.items():
         model = _cast(copy.deepcopy(pretrained), dtype)
-        unmoved = tune(model, batches, lr=args.lr, **options)
+        unmoved = tune(model, batches, args.optimizer, **{"lr": args.lr, **args.options, **options})
         own = results[name] = Result(before - score(model, held_out), unmoved)
         share = own.fall / results["float32"].fall
         print(f"| {name} | {own.fall:.4f} | {share:.1%} | {unmoved:.1%} |", flush=True)
@@ -130,6 +131,10 @@ def parse(words: list[str] | None = None) -> argparse.Namespace:
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help=f"a Hub name, a folder, or one of {[*SHAPES]}, which need no network",
+    )
+    parser.add_argument("--optimizer", default="AdamW")
+    parser.add_argument(
+        "--options", type=json.loads, default={}, help="its other arguments, as JSON"
     )
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--steps", type=int, default=30)
