@@ -52,6 +52,9 @@ constexpr int resident_row_threads() {
   return Form != RowForm::kScattered && WarpShape<K>::kWidest == 4 ? kMostResident : 768;
 }
 
+// One pack at a time: with every row visible, more would gain 2%, but their registers would cost
+// sparse masks up to a third.
+//
 // Takes the next few words, with a lane for each pack. `step` gets a pack's first element in the
 // tile and its access.
 template <int N, class Step>

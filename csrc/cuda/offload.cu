@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kSlots = 4;
 // Smaller slots spend more on the start of each copy, and larger ones on the first and last piece.
+// More streams are slower.
 constexpr int64_t kSlotBytes = 16 << 20;
 // Pieces are multiples of this many elements, which keeps all their arrays aligned.
 constexpr int64_t kUnit = 64 * kBlockSize;
