@@ -63,7 +63,7 @@ def _code_by_address(library: Path, binutils: str) -> dict[int, str]:
 def _scalar_operations(kernel: Kernel, code: str, instructions: Instructions) -> list[str]:
     """Every kernel multiplies. One that takes roots does so for each element, unless its rows have
     one second moment each. Then it only divides for each."""
-    has_row_squares = re.match(r"(rows_tile|row_span)<Kernel<\w+, \(Kind\)\d, 1u,", kernel.name)
+    has_row_squares = re.match(r"row(s_tile|_span)<Kernel<\w+, \(Kind\)\d, [01]u,", kernel.name)
     needed, vector = ["mul"], instructions.vector[kernel.instruction_set]
     if re.search(instructions.scalar_root, code):
         needed.append("div" if has_row_squares else "sqrt")
