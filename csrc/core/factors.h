@@ -20,8 +20,10 @@ FO_INLINE int64_t aligned_for_factors(int64_t count) {
 }
 
 // Whether every row begins on a whole pack, and so do the factors of its columns.
-FO_INLINE bool has_aligned_rows(const Factored& of) {
-  return (of.own.columns | of.whole.columns | of.start.columns) % kFactorAlignment == 0;
+FO_INLINE bool has_aligned_rows(const Job& job) {
+  const Factored& of = job.factored;
+  return job.channels == 1 &&
+         (of.own.columns | of.whole.columns | of.start.columns) % kFactorAlignment == 0;
 }
 
 // The sums of all rows, and then those of all columns.
@@ -50,11 +52,24 @@ struct Lines {
   }
 };
 
-// Where an element lies.
+// Of an element that is counted row by row.
 FO_INLINE Box place_of(Box own, int64_t element) {
   const int64_t line = uint64_t(element) / uint64_t(own.columns);
   const int64_t matrix = own.matrices > 1 ? uint64_t(line) / uint64_t(own.rows) : 0;
   return {matrix, line - matrix * own.rows, element - line * own.columns};
+}
+
+// Where an element of a stack of matrices is, once each of them has been transposed.
+FO_INLINE int64_t transposed(uint64_t element, uint64_t rows, uint64_t columns) {
+  const uint64_t line = element / columns, matrix = line / rows;
+  return (matrix * columns + element - line * columns) * rows + line - matrix * rows;
+}
+
+// Of an element that is counted as it lies in memory.
+FO_INLINE Box place_of(const Job& job, int64_t element) {
+  const Box own = job.factored.own;
+  if (job.channels > 1) element = transposed(element, own.rows * own.columns, job.channels);
+  return place_of(own, element);
 }
 
 // A tile is a few whole matrices, or a band of one's rows. On a GPU, it is a strip of that.
@@ -64,7 +79,9 @@ struct Tiling {
   Box size;
   int64_t bands, strips, tiles;
 
-  FO_INLINE Tiling(Box own, bool is_on_gpu) : size(own), bands(1), strips(1), tiles(0) {
+  FO_INLINE Tiling(const Job& job, bool is_on_gpu)
+      : size(job.factored.own), bands(1), strips(1), tiles(0) {
+    const Box own = job.factored.own;
     if (own.elements() == 0) return;
     if (is_on_gpu) size.columns = smaller<int64_t>(own.columns, kGpuColumns);
     const int64_t at_once = (is_on_gpu ? kGpuElements : 32768) / size.columns;
@@ -72,6 +89,9 @@ struct Tiling {
     // Fewer bands leave fewer sums to join.
     const int64_t band = larger<int64_t>(is_on_gpu ? 256 : 64, at_once);
     size.rows = smaller(own.rows, band);
+    if (!is_on_gpu && job.channels > 1) {  // a tile of the CPU is one run of memory
+      size = {ceil_div<int64_t>(size.matrices, job.channels) * job.channels, own.rows, own.columns};
+    }
     bands = ceil_div(own.rows, size.rows);
     strips = ceil_div(own.columns, size.columns);
     tiles = ceil_div(own.matrices, size.matrices) * bands * strips;
@@ -92,7 +112,7 @@ class LineTile {
  public:
   FO_INLINE LineTile(const Job& job, uint32_t index, bool is_on_gpu)
       : own_(job.factored.own),
-        tiling_(own_, is_on_gpu),
+        tiling_(job, is_on_gpu),
         strip_(index % uint32_t(tiling_.strips)),
         band_(index / uint32_t(tiling_.strips) % uint32_t(tiling_.bands)),
         lines_(job, factored_moment_of(job.stage)),

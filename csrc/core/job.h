@@ -70,6 +70,7 @@ struct Job {
     int32_t tile_rows;    // on the CPU
     uint32_t first_tile;  // on a GPU
   };
+  int32_t channels;  // the factored matrices that lie interleaved: 1, unless `channels_last`
   Source step_source;
   FormatId format;  // of the arrays as this stage has them
   StorageId grad_storage;

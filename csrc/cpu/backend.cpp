@@ -99,7 +99,7 @@ void advance(const Work& work, Threads threads) {
 int64_t cut_into_tiles(Job& job, KernelId id) {
   if (id.by_rows) return RowTile::cut(job);
   if (id.advances_factors) return count_advancing_tiles(job);
-  if (is_factoring(id.stage)) return Tiling(job.factored.own, false).tiles;
+  if (is_factoring(id.stage)) return Tiling(job, false).tiles;
   return ceil_div(job.size, kTileElements);
 }
 

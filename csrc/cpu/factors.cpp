@@ -28,7 +28,16 @@ FO_INLINE void sum_lines_of(const Job& job, int64_t index, const TermSource& sou
     alignas(kCacheLine) Real terms[kWidenedElements];
     const LoopIndex count = smaller(kWidenedElements, end - run);
     source(run, run + count, terms);
-    for (LoopIndex done = larger<int64_t>(first - run, 0), length; done < count; done += length) {
+    const LoopIndex before = larger<int64_t>(first - run, 0);
+    if (job.channels > 1) {
+      const auto add = [&](LoopIndex i, Real& row, Real& column) {
+        row += terms[before + i], column += terms[before + i];
+      };
+      visit_interleaved<Real>(job, factored_moment_of(job.stage), run + before, count - before,
+                              add);
+      continue;
+    }
+    for (LoopIndex done = before, length; done < count; done += length) {
       length = smaller(count - done, size.columns - at.columns);
       Real* of_columns = tile.column_sums(at.matrices) + at.columns;
       FO_INDEPENDENT

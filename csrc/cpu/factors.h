@@ -8,6 +8,23 @@
 
 namespace fused_optim::cpu {
 
+// Of `channels_last` filters. Calls `visitor` with the number of each element from `first` on, and
+// with its row's and its column's sum or factor.
+template <class Real, class Visitor>
+FO_INLINE void visit_interleaved(const Job& job, int moment, int64_t first, LoopIndex count,
+                                 Visitor visitor) {
+  const Lines<Real> lines(job, moment);
+  const Box whole = job.factored.whole;
+  for (LoopIndex done = 0, length; done < count; done += length) {
+    const Box at = place_of(job, first + done);
+    length = smaller(count - done, job.channels - at.matrices % job.channels);
+    Real *row = lines.row(at.matrices, at.rows), *column = lines.column(at.matrices, at.columns);
+    for (LoopIndex i = 0; i < length; ++i) {
+      visitor(done + i, row[i * whole.rows], column[i * whole.columns]);
+    }
+  }
+}
+
 // Of `count` elements from `first` on.
 template <class Real>
 FO_INLINE void gather_factors(const Job& job, int moment, int64_t first, LoopIndex count,
@@ -15,6 +32,11 @@ FO_INLINE void gather_factors(const Job& job, int moment, int64_t first, LoopInd
   if (!job.arrays[kFactors + moment]) {
     for (LoopIndex i = 0; i < count; ++i) to[i] = 1;
     return;
+  }
+  if (job.channels > 1) {
+    return visit_interleaved<Real>(
+        job, moment, job.first_element + first, count,
+        [&](LoopIndex i, Real row, Real column) { to[i] = row * column; });
   }
   const Lines<Real> lines(job, moment);
   const Box own = job.factored.own;

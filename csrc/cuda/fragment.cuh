@@ -17,7 +17,7 @@ struct MatrixFactors {
   __device__ __forceinline__ explicit MatrixFactors(const Job& job) {
     if constexpr (K::kFactors > 0) {
       const Factored& of = job.factored;
-      if (of.own.matrices == 1 && has_aligned_rows(of) && of.own.elements() <= UINT32_MAX) {
+      if (of.own.matrices == 1 && has_aligned_rows(job) && of.own.elements() <= UINT32_MAX) {
         width = uint32_t(of.own.columns);
       }
       first_element = uint32_t(job.first_element);
@@ -87,7 +87,7 @@ struct Arrays {
 template <class Real>
 __device__ __noinline__ Real factor_at(const Job& job, int moment, int64_t element) {
   const Lines<Real> lines(job, moment);
-  const Box at = place_of(job.factored.own, element);
+  const Box at = place_of(job, element);
   return *lines.row(at.matrices, at.rows) * *lines.column(at.matrices, at.columns);
 }
 
@@ -157,7 +157,7 @@ struct Fragment {
       return;
     }
     const int64_t first = job.first_element + access.first;
-    const bool is_in_one_row = kIsWhole && has_aligned_rows(job.factored);
+    const bool is_in_one_row = kIsWhole && has_aligned_rows(job);
     const Box at = is_in_one_row ? place_of(job.factored.own, first) : Box{};
     FO_UNROLL
     for (int k = 0; k < K::kFactors; ++k) {

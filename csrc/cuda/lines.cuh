@@ -18,7 +18,11 @@ __device__ __forceinline__ void fill_terms(const Job& job, const PlanFor<K>& pla
 #pragma unroll 2
   for (int at = threadIdx.x * N; at < count; at += kLineThreads * N) {
     Access access{first + unsigned(at) / columns * pitch + unsigned(at) % columns};
-    if constexpr (N == 1) access.remaining = 1;
+    if constexpr (N == 1) {
+      const int64_t in_a_matrix = job.factored.own.rows * pitch;
+      if (job.channels > 1) access.first = transposed(access.first, job.channels, in_a_matrix);
+      access.remaining = 1;
+    }
     const Pack<typename K::Real, N> own = load_pack(arrays, access, true).terms(plan);
     Whole<N>{at}.store(terms, own);
   }
@@ -95,7 +99,7 @@ __global__ void __launch_bounds__(kLineThreads, 1024 / kLineThreads) sum_lines(c
   const int matrices = int(tile.size.matrices), columns = int(tile.size.columns);
   const int all_rows = matrices * int(tile.size.rows), at_once = Tiling::kGpuElements / columns;
   const int64_t pitch = job.factored.own.columns;
-  const bool has_packs = job.aligned && pitch % kPack == 0;
+  const bool has_packs = job.aligned && pitch % kPack == 0 && job.channels == 1;
 
   // A tile of several matrices takes one turn. In any other, a thread keeps to one column.
   Real earlier = 0;
@@ -126,7 +130,7 @@ __global__ void __launch_bounds__(kLineThreads, 1024 / kLineThreads) sum_lines(c
   }
 }
 
-inline int64_t count_line_blocks(const Job& job) { return Tiling(job.factored.own, true).tiles; }
+inline int64_t count_line_blocks(const Job& job) { return Tiling(job, true).tiles; }
 
 // In sums.cu.
 cudaError_t join_lines(const Table& table, uint32_t blocks, void* stream);

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMeasureThreads, 1024 / kMeasureThreads)
 
 template <class K>
 int64_t count_measuring_blocks(const Job& job) {
-  if (K::kFactors > 0 && has_strips(job)) return Tiling(job.factored.own, true).tiles;
+  if (K::kFactors > 0 && has_strips(job)) return Tiling(job, true).tiles;
   return ceil_div<int64_t>(job.size, kMeasuredElements);
 }
 

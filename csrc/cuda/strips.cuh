@@ -14,7 +14,7 @@ static_assert(kStripPack == kFactorAlignment);
 FO_INLINE bool has_strips(const Job& job) {
   const Box own = job.factored.own;
   return job.aligned && job.format.weight != StorageId::kFloat64 && own.rows >= 64 &&
-         own.columns >= Tiling::kGpuColumns && has_aligned_rows(job.factored);
+         own.columns >= Tiling::kGpuColumns && has_aligned_rows(job);
 }
 
 // A pack beyond the tile has the values of another.

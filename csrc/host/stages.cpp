@@ -132,7 +132,7 @@ void Stages::make_room_for_lines() {
       for (int k = 0; k < count_factored_moments(job, request_.rule.info); ++k) {
         if (!job.arrays[kFactors + k]) place(kFactors + k, count_of_sums(job.factored.whole));
       }
-      place(kParts, Tiling(job.factored.own, !launcher.device.is_cpu()).parts(job.factored.own));
+      place(kParts, Tiling(job, !launcher.device.is_cpu()).parts(job.factored.own));
     }
     return used;
   };

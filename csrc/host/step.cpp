@@ -20,6 +20,16 @@ const int64_t* visiting_order(const Tensor& param, const Tensor* moment, bool by
   return !by_rows || rows_outermost ? model.strides : nullptr;
 }
 
+bool is_channels_last(const Tensor& param, const int64_t* strides) {
+  if (param.dim != 4 || param.is_complex() || param.sizes[1] > INT32_MAX) return false;
+  int64_t stride = 1;
+  for (const int d : {1, 3, 2, 0}) {
+    if (param.sizes[d] != 1 && strides[d] != stride) return false;
+    stride *= param.sizes[d];
+  }
+  return true;
+}
+
 }  // namespace
 
 Step::Step(Request& request) : request_(request), rule_(request.rule), memo_(request) {
@@ -182,12 +192,16 @@ void Step::add_weights_and_moments(Draft& draft) {
 
 void Step::choose_order(Draft& draft, const Tensor* moment) {
   const Rows* rows = draft.parameter.rows;
-  // In these cases an element's place tells its row and column.
-  const bool is_row_major =
-      rule_.is_factored() || draft.parameter.group.lr_scale || (rows && rows->is_sparse);
-  if (draft.kernel.format.state != StorageId::kInt8Blocks) {
-    if (!is_row_major) draft.strides = visiting_order(draft.param, moment, rows);
-  } else if (!rows && (draft.strides = block_order(draft)) && is_row_major) {
+  // In these cases an element's place must tell its row and column.
+  const bool is_row_major = draft.parameter.group.lr_scale || (rows && rows->is_sparse);
+  const bool is_packed = draft.kernel.format.state == StorageId::kInt8Blocks;
+  const int64_t* own = !is_packed ? visiting_order(draft.param, moment, rows)
+                       : rows     ? nullptr
+                                  : block_order(draft);
+  if (!own) return;
+  if (!is_row_major && (!rule_.is_factored() || is_channels_last(draft.param, own))) {
+    draft.strides = own;
+  } else if (is_packed) {
     draft.block_layout->label.refuse("blocks that run along the rows", "another order");
   }
 }

@@ -61,6 +61,7 @@ void Step::add_factored_moments(Draft& draft) {
     place(draft, state.array, tensor, nullptr, tensor.dtype);
   }
   draft.job.is_vector = dim < 2;
+  draft.job.channels = draft.strides && param.numel > 0 ? int32_t(param.sizes[1]) : 1;
 }
 
 }  // namespace fused_optim::host

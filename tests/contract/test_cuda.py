@@ -15,7 +15,7 @@ from support import (
     train,
     twins,
 )
-from table import ALL, BY_LABEL
+from table import ALL, BY_LABEL, ELEMENTWISE
 
 pytestmark = pytest.mark.cuda
 
@@ -139,11 +139,16 @@ def test_parameters_on_a_device_that_is_not_current():
 
 
 def launches(optimizer):
-    train(optimizer, steps=1)
+    """The names of all kernels and copies of a step."""
+    for param in params_of(optimizer):
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         optimizer.step()
         torch.cuda.synchronize()
-    return [event.name for event in profile.events() if "fused_optim::cuda" in event.name]
+    on_the_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return [event.name for event in on_the_gpu if not event.is_user_annotation]
 
 
 def test_hundreds_of_groups_take_as_few_launches_as_one():
@@ -155,6 +160,17 @@ def test_hundreds_of_groups_take_as_few_launches_as_one():
     assert len(names) == len(launches(optim.AdamW(params))) == 2
     assert "plan_step" in names[0]
     assert "dense_step" in names[1]
+
+
+@pytest.mark.parametrize("row", ELEMENTWISE, ids=str)
+def test_more_tensors_take_no_more_launches(row):
+    def count(blocks):
+        params = make_params("cuda", shapes=[(16, 640), (1280, 16), (640,), (8, 6, 3, 3)] * blocks)
+        for param in params[3::4]:
+            param.data = param.data.contiguous(memory_format=torch.channels_last)
+        return len(launches(row(params)))
+
+    assert 0 < count(1) == count(10)
 
 
 def test_a_step_needs_under_a_mebibyte():

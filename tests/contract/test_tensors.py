@@ -115,10 +115,10 @@ def bytes_allocated_by(function, device):
     return sum(max(getattr(event, key), 0) for event in profile.events())
 
 
-@each([row for row in ELEMENTWISE if not row.rule.factored_moments])
+@each(ELEMENTWISE)
 @pytest.mark.parametrize("options", [{}, PRECISIONS["master_int8"]], ids=str)
 def test_channels_last_makes_no_copies(device, row, options):
-    param = LAYOUTS["channels_last"](randn((60, 50, 40, 3), device, torch.bfloat16))
+    param = LAYOUTS["channels_last"](randn((6, 5, 120, 100), device, torch.bfloat16))
     param.grad = torch.ones_like(param)
     optimizer = row([param], max_grad_norm=1.0, **options)
     optimizer.step()

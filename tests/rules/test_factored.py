@@ -71,6 +71,24 @@ def test_matrices_of_many_tiles(device, name, options, dtype):
 
 
 @both
+@pytest.mark.parametrize("option", ["plain", "master", "master_int8"])
+def test_channels_last_filters_of_many_tiles(device, name, options, option):
+    shapes = [(90, 130, 3, 3), (2, 3, 150, 264), (5, 4000, 3, 3), (7, 6, 1, 8), (9, 2, 16, 16)]
+    dtype = torch.float32 if option == "plain" else BF16
+    params = [
+        torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last).zero_()
+        for shape in shapes
+    ]
+    ours = getattr(optim, name)(params, **options, **PRECISIONS.get(option, {}))
+    theirs = reference(name, twins(params, dtype=torch.float32), **options)
+    train(ours, theirs, steps=2)
+    ours.load_state_dict(through_a_file(ours.state_dict()))
+    train(ours, theirs, steps=2)
+    for own, other in zip(exact_weights(ours), params_of(theirs)):
+        assert relative_error([own], [other]) < (0.02 if option == "master_int8" else 1e-5)
+
+
+@both
 def test_rows_and_columns_of_very_different_scales_and_of_zeros(device, name, options):
     pair = pair_of(name, make_params(device, shapes=[(64, 48)]), options)
     for step in range(4):

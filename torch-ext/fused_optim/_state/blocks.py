@@ -39,6 +39,11 @@ def new_layout(order: Sequence[int], elements: int) -> Tensor:
     return torch.tensor([*order, elements], dtype=torch.int64, device="cpu")
 
 
+def order_in_memory(tensor: Tensor) -> list[int]:
+    """Of its dimensions, the outermost first."""
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
 def order_in(layout: object, param: Tensor) -> list[int]:
     is_integers = isinstance(layout, Tensor) and layout.dtype == torch.int64 and layout.dim() == 1
     numbers: list[int] = layout.tolist() if isinstance(layout, Tensor) and is_integers else []
@@ -78,7 +83,7 @@ def create(
     """Zero moments. Unless `is_row_major`, their blocks follow the parameter's memory."""
     shard, order = local(param), list(range(param.dim()))
     if shard is param and not (shard.is_contiguous() or is_row_major):
-        order.sort(key=shard.stride, reverse=True)
+        order = order_in_memory(shard)
     shape = row_scales_shape(shard) if rule.by_rows else [block_count(shard.numel())]
     parts = {
         state: (

@@ -52,7 +52,7 @@ class Conversion:
             if not rule.by_rows:
                 scales, block_size = runs.flat(scales, param, order)
             scales = list(map(local, scales))
-            is_in_order = order == sorted(order) or not schema.is_row_major
+            is_in_order = schema.takes_order(order, param)
             if schema.is_packed and found == moments and block_size == BLOCK_SIZE and is_in_order:
                 result.update(self._same_blocks(found, codes, scales, order))
             else:

@@ -54,7 +54,11 @@ def _fits(entry: Entry, param: Tensor, schema: Schema) -> bool:
     has_live_blocks = schema.rule.by_rows or (
         getattr(layout, "is_cpu", False)
         and not has_runs(entry)
-        and not (schema.is_row_major and not is_fake(layout) and (layout[:-1].diff() < 0).any())
+        and (
+            schema.takes_any_order
+            or is_fake(layout)
+            or schema.takes_order(layout[:-1].tolist(), param)
+        )
     )
     return (
         entry.get(STEP) is not None

@@ -42,6 +42,9 @@ def _dtypes(rule: Rule, dtype: torch.dtype, *precision: Any) -> dict[State, torc
     return {state: getattr(torch, name, dtype) for state, name in zip(rule.states, names)}
 
 
+_CHANNELS_LAST = [0, 2, 3, 1]
+
+
 def _sampled(weight: Tensor, param: Tensor, every: int) -> Tensor:
     """With infinity in place of all but every so many elements of the whole parameter."""
     is_left_out = torch.ones(param.shape, dtype=torch.bool, device=weight.device)
@@ -63,11 +66,19 @@ class Schema:
         self.averages = group.get("ema_decay") is not None
         self.offloads = bool(group.get("offload"))
         # Where an element's place must tell its row and column.
-        scales_lr, has_row_blocks = (
-            torch.is_tensor(group.get("lr_scale")),
-            rule.by_rows and self.is_packed,
+        self._is_row_major = torch.is_tensor(group.get("lr_scale")) or (
+            rule.by_rows and self.is_packed
         )
-        self.is_row_major = bool(rule.factored_moments) or scales_lr or has_row_blocks
+        self.takes_any_order = not (self._is_row_major or rule.factored_moments)
+
+    def takes_order(self, order: Sequence[int], param: Tensor) -> bool:
+        """Whether the kernel can go through the dimensions so, the outermost first."""
+        if self.takes_any_order or list(order) == sorted(order):
+            return True
+        return list(order) == _CHANNELS_LAST and not (self._is_row_major or param.is_complex())
+
+    def _follows_memory_of(self, param: Tensor) -> bool:
+        return self.takes_any_order or self.takes_order(blocks.order_in_memory(local(param)), param)
 
     def has_residual(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype == torch.bfloat16
@@ -100,8 +111,9 @@ class Schema:
     def form(self, state: State, param: Tensor, found: torch.dtype | None = None) -> Tensor:
         """A meta tensor like this rank's part of the state."""
         shard, dtype = local(param), self.dtype(state, param, found)
-        order = torch.contiguous_format if self.is_row_major else torch.preserve_format
         if state.extent == "element":
+            follows = self._follows_memory_of(param)
+            order = torch.preserve_format if follows else torch.contiguous_format
             dtype = torch.int16 if state.key == RESIDUAL else dtype
             form = torch.empty_like(shard, dtype=dtype, device="meta", memory_format=order)
             return master.as_bytes(form) if state.key == RESIDUAL else form
@@ -125,14 +137,15 @@ class Schema:
         return state.start_in(self._group)
 
     def new_blocks(self, param: Tensor, moments: Sequence[State]) -> Entry:
-        return blocks.create(self.rule, param, moments, self.device_for(param), self.is_row_major)
+        is_row_major = not self._follows_memory_of(param)
+        return blocks.create(self.rule, param, moments, self.device_for(param), is_row_major)
 
     def first_value(self, state: State, param: Tensor, entry: Entry) -> Tensor:
         """Of this rank's part. It is not pinned yet."""
         form, device = self.form(state, param), self.device_for(param, state.extent)
         if state.start is None:
             weight = local(master.exact_weight(param, entry.get(RESIDUAL), device, form.dtype))
-            weight = weight.contiguous() if self.is_row_major else weight
+            weight = weight if self._follows_memory_of(param) else weight.contiguous()
             every = int(self._group.get(state.start_key, 1)) if state.start_key else 1
             return weight if every == 1 else _sampled(weight, param, every)
         # Rows that begin to count have been there for all earlier steps.
