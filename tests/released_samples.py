@@ -1,6 +1,6 @@
 """Small checkpoints that every later release must open, and the runs that they belong to.
 
-From tests/, `torchrun --nproc-per-node 2 -m released_samples 2` writes data/format_2.tar.xz with
+From tests/, `torchrun --nproc-per-node 2 -m released_samples 3` writes data/format_3.tar.xz with
 the build that `kernels` loads. Use the oldest torch that is supported, so that all can read it.
 """
 
@@ -54,7 +54,36 @@ SAMPLES = {
             {"second_moment": "per_row", **PRECISIONS["master"]},
         ),
     },
+    3: {
+        "stochastic_bfloat16": ("AdamW", BF16, {}),
+        "stochastic_float16": ("AdamW", torch.float16, {}),
+        "average": ("AdamW", torch.float32, {"ema_decay": 0.9}),
+        "master_int8": _FORMAT_1["master_int8"],
+        "no_first_moment": ("Adam", torch.float32, {"betas": (0.0, 0.9)}),
+        "rows_int8": ("SelectiveAdam", torch.float32, PRECISIONS["int8"]),
+        "Muon_neurons": ("Muon", torch.float32, {"normuon_beta": 0.9, "cautious_decay": True}),
+        "ScheduleFree_int8": ("AdamWScheduleFree", BF16, PRECISIONS["master_int8"]),
+        "AdEMAMix_int8": ("AdEMAMix", torch.float32, {**PRECISIONS["int8"], "t_alpha": 10}),
+        "RMSprop": ("RMSprop", torch.float32, {"centered": True, "momentum": 0.9}),
+        "Adagrad": ("Adagrad", torch.float32, {"second_moment": "per_row"}),
+        "RAdam": ("RAdam", torch.float32, {}),
+        "Lamb": ("Lamb", torch.float32, {}),
+        "Adafactor": ("Adafactor", BF16, {**PRECISIONS["master"], "beta1": 0.9}),
+        "CAME_int8": ("CAME", torch.float32, {**PRECISIONS["int8"], "lr": 1e-4}),
+        "Prodigy": ("Prodigy", torch.float32, {"d0": 0.1}),
+    },
 }
+# Their sums are added in another order on a GPU, and on another number of ranks.
+_SUMMING = ("Lamb", "Adafactor", "CAME_int8", "Prodigy")
+_APPROXIMATE_ON_A_GPU = ("master_int8", "rows_int8", "AdEMAMix_int8", *_SUMMING)
+
+
+def has_noisy_weights(label):
+    return label == "per_row" or label.startswith("stochastic")
+
+
+def depends_on_the_shards(label):
+    return "int8" in label or has_noisy_weights(label) or label in _SUMMING
 
 
 def placed_like(param, value):
@@ -68,7 +97,8 @@ def build(sample, device, mesh=None):
     weights = [Values(device)(shape, dtype) for shape in SHAPES]
     model = nn.ParameterList(distribute_tensor(w, mesh, [Shard(0)]) if mesh else w for w in weights)
     params = optim.Muon.groups(model) if name == "Muon" else model.parameters()
-    return model, getattr(optim, name)(params, lr=0.01, **options)
+    rate = {"lr": 0.01, "relative_step": False} if name == "Adafactor" else {"lr": 0.01}
+    return model, getattr(optim, name)(params, **rate | options)
 
 
 def take_steps(optimizer, device):
@@ -85,9 +115,9 @@ def take_steps(optimizer, device):
 
 
 def assert_went_on(weights, label, folder, device):
-    """Muon's products round otherwise on another machine, and 8-bit Adam on a GPU."""
+    """Muon's products round otherwise on another machine."""
     expected = torch.load(folder / "after.pt")
-    if label.startswith("Muon") or (label, device) == ("master_int8", "cuda"):
+    if label.startswith("Muon") or (device == "cuda" and label in _APPROXIMATE_ON_A_GPU):
         return assert_close(weights, expected, 2e-4)
     assert_same_bits(weights, expected)
 

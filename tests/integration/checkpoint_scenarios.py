@@ -245,6 +245,7 @@ def folders_of_every_release_resume():
             )
             weights = released_samples.take_steps(optimizer, DEVICE)
             expected = torch.load(folder / "after.pt")
-            if mesh.size() == 2 or not ("int8" in label or label == "per_row"):
+            if mesh.size() == 2 or not released_samples.depends_on_the_shards(label):
                 released_samples.assert_went_on(weights, label, folder, DEVICE)
-            assert relative_error(weights, expected) < (8e-3 if label == "per_row" else 1e-3), label
+            limit = 8e-3 if released_samples.has_noisy_weights(label) else 1e-3
+            assert relative_error(weights, expected) < limit, label

@@ -19,6 +19,8 @@ from support import ROOT, optim, run_python
 def test_every_call_that_a_release_accepts_still_binds(path):
     """Names and keyword-only options may be added. CHANGELOG.md names what else has changed."""
     current = interface.parse(interface.describe(optim))
+    is_before_3 = int(path.stem.rpartition("_")[2]) < 3
+    changed = {"rounding": None, "max_param_grad_norm": ...} if is_before_3 else {}
     for name, released in interface.parse(path.read_text()).items():
         if name.endswith(".zero_grad"):  # torch's own now
             continue
@@ -26,7 +28,6 @@ def test_every_call_that_a_release_accepts_still_binds(path):
         if released is None:
             assert current[name] is None
             continue
-        changed = {"rounding": None, "max_param_grad_norm": ...}
         released = [(key, kind, changed.get(key, default)) for key, kind, default in released]
         assert all(parameter in current[name] for parameter in released)
         positional = [p for p in released if p[1] < inspect.Parameter.KEYWORD_ONLY]
