@@ -223,13 +223,21 @@ FO_INLINE void advance_factors(const Job& job, Factoring by, int64_t tile, Team 
     columns[i] = 1 / square_root(of_columns[i]);
   }
   total = team.sum(total);  // which also waits for the other members' moments
-  FO_PIPELINE
-  for (int64_t i = team.member(); i < count * whole.rows; i += team.size()) {
-    double own = together > 1 ? 0 : total;
-    for (int row = 0; together > 1 && row < whole.rows; ++row) {
-      own += of_rows[int(i) / int(whole.rows) * whole.rows + row];
-    }
-    rows[i] = 1 / square_root(of_rows[i] / Real(own / double(whole.rows)));
+  const auto set_rows = [&](int64_t begin, int64_t end, int64_t stride, double sum) {
+    const Real mean = Real(sum / double(whole.rows));
+    FO_PIPELINE
+    for (int64_t i = begin; i < end; i += stride) rows[i] = 1 / square_root(of_rows[i] / mean);
+  };
+  if (whole.rows == 1) {  // it is its own mean, unless it has overflowed
+    for (int64_t i = team.member(); i < count; i += team.size()) rows[i] = of_rows[i] / of_rows[i];
+    return;
+  }
+  if (together == 1) return set_rows(team.member(), whole.rows, team.size(), total);
+  for (int64_t matrix = team.member(); matrix < count; matrix += team.size()) {
+    const int64_t begin = matrix * whole.rows, end = begin + whole.rows;
+    double sum = 0;
+    for (int64_t i = begin; i < end; ++i) sum += of_rows[i];
+    set_rows(begin, end, 1, sum);
   }
 }
 

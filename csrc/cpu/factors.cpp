@@ -18,9 +18,13 @@ template <class Real>
 FO_INLINE void sum_lines_of(const Job& job, int64_t index, const TermSource& source) {
   const LineTile<Real> tile(job, uint32_t(index), false);
   const Box size = tile.size;
-  for (int64_t matrix = 0; matrix < size.matrices; ++matrix) {
-    std::fill_n(tile.row_sums(matrix), size.rows, Real(0));
-    std::fill_n(tile.column_sums(matrix), size.columns, Real(0));
+  // Unless other ranks have parts of them, the sums of a tile's matrices follow one another.
+  const Factored& of = job.factored;
+  const bool are_whole = of.own.rows == of.whole.rows && of.own.columns == of.whole.columns;
+  const int64_t together = are_whole ? size.matrices : 1;
+  for (int64_t matrix = 0; matrix < size.matrices; matrix += together) {
+    std::fill_n(tile.row_sums(matrix), together * size.rows, Real(0));
+    std::fill_n(tile.column_sums(matrix), together * size.columns, Real(0));
   }
   const int64_t first = tile.first_element(), end = first + size.elements();
   Box at{};
@@ -29,7 +33,7 @@ FO_INLINE void sum_lines_of(const Job& job, int64_t index, const TermSource& sou
     const LoopIndex count = smaller(kWidenedElements, end - run);
     source(run, run + count, terms);
     const LoopIndex before = larger<int64_t>(first - run, 0);
-    if (job.channels > 1) {
+    if (count_interleaved(job) > 1) {
       const auto add = [&](LoopIndex i, Real& row, Real& column) {
         row += terms[before + i], column += terms[before + i];
       };

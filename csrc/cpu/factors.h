@@ -8,16 +8,23 @@
 
 namespace fused_optim::cpu {
 
-// Of `channels_last` filters. Calls `visitor` with the number of each element from `first` on, and
+// How many matrices take turns in memory. Those of one element all do, as in a vector.
+FO_INLINE int64_t count_interleaved(const Job& job) {
+  const Box own = job.factored.own;
+  return own.rows * own.columns == 1 ? own.matrices : job.channels;
+}
+
+// Of such matrices. Calls `visitor` with the number of each element from `first` on, and
 // with its row's and its column's sum or factor.
 template <class Real, class Visitor>
 FO_INLINE void visit_interleaved(const Job& job, int moment, int64_t first, LoopIndex count,
                                  Visitor visitor) {
   const Lines<Real> lines(job, moment);
   const Box whole = job.factored.whole;
+  const int64_t together = count_interleaved(job);
   for (LoopIndex done = 0, length; done < count; done += length) {
     const Box at = place_of(job, first + done);
-    length = smaller(count - done, job.channels - at.matrices % job.channels);
+    length = smaller(count - done, together - at.matrices % together);
     Real *row = lines.row(at.matrices, at.rows), *column = lines.column(at.matrices, at.columns);
     for (LoopIndex i = 0; i < length; ++i) {
       visitor(done + i, row[i * whole.rows], column[i * whole.columns]);
@@ -33,7 +40,7 @@ FO_INLINE void gather_factors(const Job& job, int moment, int64_t first, LoopInd
     for (LoopIndex i = 0; i < count; ++i) to[i] = 1;
     return;
   }
-  if (job.channels > 1) {
+  if (count_interleaved(job) > 1) {
     return visit_interleaved<Real>(
         job, moment, job.first_element + first, count,
         [&](LoopIndex i, Real row, Real column) { to[i] = row * column; });
