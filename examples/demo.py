@@ -129,8 +129,8 @@ COMPARISONS: dict[str, tuple[Task, dict[str, Callable[[list[Tensor]], Step]]]] =
         "torch AdamW, fused": lambda params: torch.optim.AdamW(params, lr=2e-5, fused=True).step,
     }),
     "GPT, CAME": (language_model, {
-        "CAME": lambda params: optim.CAME(params, lr=5e-4).step,
-        "came-pytorch": lambda params: installed("came_pytorch", "CAME")(params, lr=5e-4).step,
+        "CAME": lambda params: optim.CAME(params, lr=1e-4).step,
+        "came-pytorch": lambda params: installed("came_pytorch", "CAME")(params, lr=1e-4).step,
     }),
     "GPT, Muon": (language_model, {"Muon": muon, "torch Muon, AdamW": torch_muon}),
     "GPT, Adan": (language_model, {

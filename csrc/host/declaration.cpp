@@ -93,8 +93,8 @@ const std::deque<Declaration>& declarations() {
 
 Object describe(const DeclaredOption& option) {
   constexpr const char* kTypes[] = {"number", "optional number", "switch", "choice", "fixed"};
-  return Object::of("ssidd", option.key, kTypes[option.type], option.element, option.range.lowest,
-                    option.range.beyond);
+  return Object::of("ssiddz", option.key, kTypes[option.type], option.element, option.range.lowest,
+                    option.range.beyond, option.range.description);
 }
 
 Object describe(const DeclaredState& state) {

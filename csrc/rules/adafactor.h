@@ -17,7 +17,7 @@ struct Adafactor : Rule {
   static constexpr const char* kName = "adafactor";
   static constexpr std::array kOptions{element("eps", 0, kNonNegative),
                                        element("eps", 1, kNonNegative),
-                                       number("clip_threshold", kPositive),
+                                       number("clip_threshold", kLimit),
                                        number("decay_rate", {-DBL_MAX, 0, "a finite number < 0"}),
                                        optional_number("beta1", kFraction),
                                        number("weight_decay", kNonNegative),

@@ -17,7 +17,7 @@ struct Came : Rule {
   static constexpr const char* kName = "came";
   static constexpr std::array kOptions{
       element("eps", 0, kNonNegative),     element("eps", 1, kNonNegative),
-      number("clip_threshold", kPositive), element("betas", 0, kFraction),
+      number("clip_threshold", kLimit),    element("betas", 0, kFraction),
       element("betas", 1, kFraction),      element("betas", 2, kFraction),
       number("weight_decay", kNonNegative)};
   static constexpr std::array kStates{State{"exp_avg", kPerElement, State::kNormalized},

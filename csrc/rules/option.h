@@ -18,6 +18,7 @@ struct Range {
 constexpr Range kFinite{-DBL_MAX, INFINITY, "a finite number"};
 constexpr Range kNonNegative{0, INFINITY, "a finite number >= 0"};
 constexpr Range kPositive{DBL_MIN, INFINITY, "a finite number > 0"};
+constexpr Range kLimit{DBL_MIN, NAN, "a number > 0"};  // infinity is no limit
 constexpr Range kFraction{0, 1, "a number in [0, 1)"};
 
 // A hyperparameter, under its key in a parameter group. The functions below make each type.

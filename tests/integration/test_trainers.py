@@ -135,11 +135,23 @@ def test_adapters_resume_as_float32_unless_peft_is_told_otherwise(dtype):
         ("Adan", {"betas": (0.9, 0.8, 0.7)}, {"betas": (0.9, 0.8, 0.7), "eps": EPS}),
         ("SGD", {"momentum": 0.9}, {"momentum": 0.9}),
         ("Muon", {"eps": 1e-5}, {"eps": 1e-5, "adamw_eps": EPS, "adamw_betas": BETAS}),
+        ("AdamWScheduleFree", {}, ADAM),
+        ("RAdam", {}, ADAM),
+        ("Lamb", {}, {**ADAM, "max_grad_norm": None}),
+        ("Adafactor", {}, {"relative_step": False, "scale_parameter": False}),
+        ("RMSprop", {}, {"eps": EPS}),
     ],
 )
 def test_each_class_takes_what_it_has_and_learns(name, options, expected):
     trainer = trained(arguments(), getattr(optim, name), **options)
     assert_hyperparameters(trainer, expected)
+    assert losses_of(trainer)[-1] < losses_of(trainer)[0]
+
+
+def test_prodigy_learns_at_a_rate_of_1_and_is_refused_at_the_usual_ones():
+    with pytest.raises(ValueError, match="learning_rate=1.0"):
+        optim.for_trainer(arguments(learning_rate=5e-5), optim.Prodigy)
+    trainer = trained(arguments(learning_rate=1.0), optim.Prodigy, d0=1e-3)
     assert losses_of(trainer)[-1] < losses_of(trainer)[0]
 
 

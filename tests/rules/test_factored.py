@@ -31,6 +31,7 @@ CASES = [
     ("CAME", {"lr": 1e-3}),
     ("CAME", {"lr": 1e-3, "betas": (0.5, 0.8, 0.9), "eps": (0.1, 0.2), "weight_decay": 0.1}),
     ("CAME", {"lr": 1e-3, "clip_threshold": 0.5}),
+    ("Adafactor", {**OWN_RATE, "clip_threshold": float("inf")}),
 ]
 both = pytest.mark.parametrize(("name", "options"), [CASES[3], CASES[5]], ids=["Adafactor", "CAME"])
 
@@ -158,3 +159,11 @@ def test_a_relative_step_ignores_schedulers_and_tells_them_its_rate(device):
 def test_a_rate_that_would_be_ignored_or_is_missing_is_refused(options):
     with pytest.raises(ValueError, match="relative_step"):
         optim.Adafactor(make_params("cpu"), **options)
+
+
+def test_a_run_that_turns_its_relative_step_off_keeps_its_pace():
+    params = make_params("cpu", shapes=SHAPES)
+    pair = [optim.Adafactor(own) for own in (params, twins(params))]
+    pair[0].param_groups[0]["relative_step"] = False
+    train(*pair)
+    assert_same_bits(*map(params_of, pair))

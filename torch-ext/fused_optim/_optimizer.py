@@ -51,8 +51,10 @@ class FusedOptimizer(TorchOptimizer):
     _rule_name: ClassVar[str]
     # The options that `for_trainer` takes from the Trainer's arguments.
     _trainer_options: ClassVar[tuple[str, ...]] = ("lr", "weight_decay")
-    # What it passes unless it is told otherwise, because the Trainer's rate must take effect.
+    # What it passes unless it is told otherwise, so that the Trainer's rate and clip take effect.
     _trainer_defaults: ClassVar[Group] = {}
+    # Where `lr` is a factor on the rule's own rate, it would not learn at the Trainer's usual ones.
+    _trainer_lowest_lr: ClassVar[float] = 0.0
     # A group has these keys only where they differ from these values. A distributed checkpoint
     # does not load into an optimizer that has a key which it lacks, so every new option is here.
     _optional_keys: ClassVar[Group] = {

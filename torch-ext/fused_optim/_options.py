@@ -67,7 +67,8 @@ def _check_range(group: Group, option: Option, lowest: float) -> None:
     if isinstance(value, Tensor) and value.numel() != 1:
         raise ValueError(f"Tensor {name} must be 1-element")
     if isinstance(value, (int, float, Tensor)) and (not value >= lowest or value >= option.beyond):
-        raise ValueError(f"Invalid {torch_name}: {value}")
+        expected = option.range_in_words if lowest == option.lowest else "a finite number >= 0"
+        raise ValueError(f"Invalid {torch_name}: {value}; expected {expected}")
 
 
 def unhonoured_keys(rule: Rule, group: Group) -> list[str]:

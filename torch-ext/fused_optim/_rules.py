@@ -45,6 +45,7 @@ class Option(NamedTuple):
     element: int  # in a sequence such as betas, or -1
     lowest: float
     beyond: float
+    range_in_words: str | None
 
 
 class State(NamedTuple):

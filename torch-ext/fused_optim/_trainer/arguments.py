@@ -140,6 +140,11 @@ class _Keywords(Mapping[str, Any]):
                 "set the limit in TrainingArguments(max_grad_norm=...) alone, or set that to 0"
             )
         taken = {key: _read(self._args, fields) for key, fields in self._fields.items()}
+        if 0 <= taken["lr"] < self._cls._trainer_lowest_lr:
+            raise ValueError(
+                f"learning_rate: {self._cls.__name__} finds its own rate and multiplies it by "
+                f"{taken['lr']}, so it would not learn; set TrainingArguments(learning_rate=1.0)"
+            )
         return {**self._cls._trainer_defaults, **taken, **self._options}
 
     def __getitem__(self, key: str) -> Any:

@@ -9,8 +9,9 @@ import torch
 from .._dense_optimizer import DenseOptimizer
 from .._types import Entry, Group, Number, Params
 
-# In place of lr=None, because schedulers expect a number. It is told from others by identity.
-_NO_RATE = float("1")
+# In place of lr=None, because schedulers expect a number. It is the relative rate of the first
+# 10,000 steps, so that a log shows that, and a run that turns `relative_step` off keeps its pace.
+_NO_RATE = float("0.01")  # told from others by identity
 
 
 class Adafactor(DenseOptimizer):
@@ -48,9 +49,9 @@ class Adafactor(DenseOptimizer):
         warmup_init: bool = False,
         **options: Any,
     ) -> None:
-        if lr is not None and relative_step:
-            raise ValueError("lr: expected None with relative_step=True, which ignores it")
         super().__init__(params, {**locals(), "lr": _NO_RATE if lr is None else lr})
+        if lr is not None and relative_step:
+            raise ValueError("lr: relative_step=True would ignore it; pass relative_step=False")
 
     def _get_lr(self, group: Group, state: Entry) -> float:
         """transformers' AdafactorSchedule and kohya's scripts log this. It waits for the GPU."""

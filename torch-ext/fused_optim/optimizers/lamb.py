@@ -25,6 +25,7 @@ class Lamb(DenseOptimizer):
 
     _rule_name = "lamb"
     _trainer_options = ("lr", "weight_decay", "betas", "eps")
+    _trainer_defaults = {"max_grad_norm": None}
     _others_keep_in_groups = {"step": "step"}
 
     def __init__(

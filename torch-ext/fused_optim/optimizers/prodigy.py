@@ -41,6 +41,7 @@ class Prodigy(DenseOptimizer):
 
     _rule_name = "prodigy"
     _trainer_options = ("lr", "weight_decay", "betas", "eps")
+    _trainer_lowest_lr = 0.01
 
     def __init__(
         self,
