@@ -71,7 +71,7 @@ def test_a_state_dict_that_cannot_all_be_live_is_a_snapshot(device, row, kind):
     kept = optimizer.state_dict()
     before = through_a_file(kept)
     train(optimizer, steps=2, scale=10)
-    if row.moments if kind == "8 bits" else not row.rule.factored_moments:
+    if row.moments or kind == "channels_last":
         assert_same_bits(kept, before)
     else:
         assert_same_bits(kept, optimizer.state_dict())

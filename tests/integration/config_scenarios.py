@@ -124,9 +124,7 @@ def lightning_parses_every_class():
         parser = LightningArgumentParser()
         parser.add_optimizer_args((torch.optim.Optimizer,))
         options = ["lr=0.5", "state_dtype=bfloat16", "max_grad_norm=1"]
-        options += [
-            f"{key}={value}" for key, value in getattr(package, name)._trainer_defaults.items()
-        ]
+        options += ["relative_step=False"] * (name == "Adafactor")
         flags = [f"--optimizer=fused_optim.{name}", *(f"--optimizer.{own}" for own in options)]
         saved = parser.dump(parser.parse_args(flags))
         assert f"class_path: fused_optim.{name}\n" in saved

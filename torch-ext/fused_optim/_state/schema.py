@@ -19,6 +19,7 @@ from .._types import Entry, Group
 from . import blocks, master, pinned
 
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)  # in the library's order
+_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def is_16_bit(dtype: torch.dtype) -> bool:
@@ -40,9 +41,6 @@ def _dtypes(rule: Rule, dtype: torch.dtype, *precision: Any) -> dict[State, torc
             rule.name, torch.empty(0, dtype=dtype, device="cpu"), *precision
         )
     return {state: getattr(torch, name, dtype) for state, name in zip(rule.states, names)}
-
-
-_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def _sampled(weight: Tensor, param: Tensor, every: int) -> Tensor:
