@@ -85,15 +85,20 @@ __device__ __forceinline__ void step_elements(const Job& job, const Arrays<K>& a
                                               uint32_t& words, MaskWord own) {
   constexpr int kWords = 4;
   const int lane = threadIdx.x % kWarp;
+  // A write to the host takes a packet for each unbroken run. So the hidden states between a word's
+  // visible ones go along, unchanged. With indices, another warp may be stepping such a row.
+  const bool fills_holes = job.state_on_host && !job.arrays[kRowIndex];
   int elements[kWords];
-  uint32_t chosen = 0;
+  uint32_t chosen = 0, enclosed = 0;
   FO_UNROLL
   for (int i = 0; i < kWords; ++i, words &= words - 1) {
     const MaskWord word = own.of_lane(__ffs(words) - 1);
     elements[i] = word.first + lane;
-    chosen |= (word.bits >> lane & (words != 0)) << i;
+    const uint32_t bits = words != 0 ? word.bits : 0;
+    chosen |= (bits >> lane & 1) << i;
+    enclosed |= uint32_t(bits >> lane != 0 && bits << (kWord - 1 - lane) != 0) << i;
   }
-  step_scattered<K>(job, arrays, plan, tile, elements, chosen);
+  step_scattered<K>(job, arrays, plan, tile, elements, chosen, fills_holes ? enclosed : chosen);
 }
 
 template <class K, RowForm Form>

@@ -33,23 +33,25 @@ struct Scattered {
   }
 };
 
-// `elements` count in the tile, and those that are not chosen may be anything.
+// `elements` count in the tile. The chosen ones are stepped. `carried` has them, and those whose
+// states are only read and written back. The others may be anything.
 template <class K, int N>
 __device__ __forceinline__ void step_scattered(const Job& job, const Arrays<K>& arrays,
                                                const PlanFor<K>& plan, const RowTile& tile,
-                                               const int (&elements)[N], uint32_t chosen) {
+                                               const int (&elements)[N], uint32_t chosen,
+                                               uint32_t carried) {
   const RowSelection selection = RowSelection::of(job);
   int64_t candidates[N], rows[N], columns[N];
   RowStates<K> row_states[N];
   FO_UNROLL
   for (int i = 0; i < N; ++i) {
-    const int element = chosen >> i & 1 ? elements[i] : 0;
+    const int element = carried >> i & 1 ? elements[i] : 0;
     candidates[i] = tile.first_candidate + tile.row_of(element);
     rows[i] = selection.row(candidates[i]);
     columns[i] = tile.start + element - candidates[i] * job.width;
   }
   const Scattered<N> weights{rows, columns, job.weight_strides, chosen};
-  const Scattered<N> states{rows, columns, job.state_strides, chosen};
+  const Scattered<N> states{rows, columns, job.state_strides, carried};
   const Scattered<N> grads{candidates, columns, job.grad_strides, chosen};
 
   Fragment<K, N> fragment;
