@@ -8,7 +8,25 @@ constexpr int64_t kMaxBlocks = 0x7fffffff;
 
 __global__ void probe() {}
 
+// At the memory's peak, for each multiprocessor: 13 on an H100, and 18 on an H200.
+double bytes_per_cycle() {
+  int device = 0;
+  cudaGetDevice(&device);
+  const auto ask = [&](cudaDeviceAttr attribute) {
+    int value = 1;
+    cudaDeviceGetAttribute(&value, attribute, device);
+    return double(value);
+  };
+  const double bits = 2 * ask(cudaDevAttrMemoryClockRate) * ask(cudaDevAttrGlobalMemoryBusWidth);
+  return bits / 8 / (ask(cudaDevAttrClockRate) * ask(cudaDevAttrMultiProcessorCount));
+}
+
 }  // namespace
+
+bool has_fast_memory() {
+  static const bool is_fast = bytes_per_cycle() > 16;
+  return is_fast;
+}
 
 Error check_device() {
   // Only a success is remembered, and a device does not stop being able to run a binary.

@@ -11,7 +11,7 @@ constexpr int kDenseThreads = 128;
 template <class K>
 constexpr int kTileElements = kDenseThreads / kWarp * WarpShape<K>::kElements;
 
-// Drawing noise for every stored value takes longer than the memory does, up to two moments.
+// Drawing noise for every stored value takes longer than fast memory does, up to two moments.
 template <class K>
 constexpr bool kIsBoundByNoise =
     K::Weight::kId == StorageId::kStochasticBFloat16 &&
@@ -29,9 +29,13 @@ constexpr int kTurns = K::kBlockwise ? 8 : (kSharesItsStart<K> ? 4 : 1);
 template <class K>
 constexpr int kAbreast = K::kBlockwise ? 1024 : (kSharesItsStart<K> ? 256 : 1);
 template <class K>
-constexpr int kTeamTiles = kTurns<K> * kAbreast<K>;
-template <class K>
 constexpr int kTurnElements = kAbreast<K> * kTileElements<K>;
+
+// Where the memory bounds a step after all, turns cost a twelfth of its bandwidth.
+template <class K>
+__host__ __device__ constexpr int turns_with(bool fast_memory) {
+  return kIsBoundByNoise<K> && K::kFactors == 0 && !fast_memory ? 1 : kTurns<K>;
+}
 
 // Threads that a multiprocessor is to hold at once. Kernels that need many registers get fewer.
 template <class K>
@@ -66,20 +70,20 @@ __device__ __forceinline__ void prefetch_next_tasks(const Table& table, const Ta
 
 // The first element of this warp's first run.
 template <class K>
-__device__ __forceinline__ int64_t start_of_runs(const Job& job) {
+__device__ __forceinline__ int64_t start_of_runs(const Job& job, int turns) {
   const uint32_t block = blockIdx.x - job.first_tile;
   const int64_t team = block / kAbreast<K>,
-                tiles_before = team * kTeamTiles<K> + block % kAbreast<K>;
+                tiles_before = team * turns * kAbreast<K> + block % kAbreast<K>;
   return tiles_before * kTileElements<K> + threadIdx.x / kWarp * WarpShape<K>::kElements;
 }
 
 // It reads the weights back from the cache, and is not inlined, so that it takes no registers from
 // the steps that keep no average.
 template <class K>
-__device__ __noinline__ void average_runs(const Task& task) {
+__device__ __noinline__ void average_runs(const Task& task, int turns) {
   const float rate = task.plan.as<PlanHead>().average_rate;
   visit_own_packs<K, kTurns<K>, kTurnElements<K>>(
-      task.job, start_of_runs<K>(task.job),
+      task.job, start_of_runs<K>(task.job, turns), turns,
       [&](auto access, bool) { average_pack<K>(task.job, rate, access); });
 }
 
@@ -95,14 +99,15 @@ constexpr bool kHasUsualCopy =
 
 // `IsUsual` promises a usual plan, and a gradient as wide as the weights that is only read.
 template <class K, bool IsUsual>
-__device__ __forceinline__ void step_runs(Arrays<K> arrays, PlanFor<K> plan, int64_t first) {
+__device__ __forceinline__ void step_runs(Arrays<K> arrays, PlanFor<K> plan, int64_t first,
+                                          int turns) {
   const Job& job = arrays.job;
   if constexpr (IsUsual) {
     plan.rule.turn_off_rare_options();
     plan.writes_grad = false;
     arrays.narrow_grad = kHasNarrowWeights<K>;
   }
-  visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, [&](auto access, bool inside) {
+  visit_own_packs<K, kTurns<K>, kTurnElements<K>>(job, first, turns, [&](auto access, bool inside) {
     // The compiler would keep an address for each array through all turns, and spill them.
     if constexpr (IsUsual && kIsBoundByNoise<K>) asm volatile("" : "+l"(access.first));
     if (kTurns<K> > 1) prefetch_tile(job, arrays, false, access.first + kTurnElements<K>);
@@ -112,15 +117,16 @@ __device__ __forceinline__ void step_runs(Arrays<K> arrays, PlanFor<K> plan, int
 
 template <class K>
 __global__ void __launch_bounds__(kDenseThreads, resident_threads<K>() / kDenseThreads)
-    dense_step(const Table table) {
+    dense_step(const Table table, const bool fast_memory) {
+  const int turns = turns_with<K>(fast_memory);
   const Task& task = table.find(blockIdx.x);
   const Job& job = task.job;
   const auto plan = task.plan.as<PlanFor<K>>();
   const Arrays<K> arrays(job);
-  const int64_t first = start_of_runs<K>(job);
+  const int64_t first = start_of_runs<K>(job, turns);
   // With ||, the load of the size would wait for that of the plan.
   if (plan.skipped | (first >= job.size)) {
-    if (plan.averages && first < job.size) average_runs<K>(task);
+    if (plan.averages && first < job.size) average_runs<K>(task, turns);
     return;
   }
   prefetch_next_tasks<K>(table, task, job.size - first);
@@ -129,22 +135,23 @@ __global__ void __launch_bounds__(kDenseThreads, resident_threads<K>() / kDenseT
   if (kTurns<K> == 1) prefetch_tile(job, arrays, plan.averages, first + kAhead);
   const bool has_usual_grad = !plan.writes_grad && arrays.narrow_grad == kHasNarrowWeights<K>;
   if (kHasUsualCopy<K> && plan.is_usual && has_usual_grad) {
-    step_runs<K, kHasUsualCopy<K>>(arrays, plan, first);
+    step_runs<K, kHasUsualCopy<K>>(arrays, plan, first, turns);
   } else {
-    step_runs<K, false>(arrays, plan, first);
+    step_runs<K, false>(arrays, plan, first, turns);
   }
-  if (plan.averages) average_runs<K>(task);
+  if (plan.averages) average_runs<K>(task, turns);
 }
 
 template <class K>
 int64_t count_dense_blocks(const Job& job) {
   const int64_t tiles = ceil_div<int64_t>(job.size, kTileElements<K>);
-  return tiles / kTeamTiles<K> * kAbreast<K> + smaller<int64_t>(tiles % kTeamTiles<K>, kAbreast<K>);
+  const int of_a_team = turns_with<K>(has_fast_memory()) * kAbreast<K>;
+  return tiles / of_a_team * kAbreast<K> + smaller<int64_t>(tiles % of_a_team, kAbreast<K>);
 }
 
 template <class K>
 cudaError_t launch_dense(const Batch&, const Table& table, uint32_t blocks, void* stream) {
-  return launch(dense_step<K>, blocks, kDenseThreads, stream, table);
+  return launch(dense_step<K>, blocks, kDenseThreads, stream, table, has_fast_memory());
 }
 
 }  // namespace fused_optim::cuda

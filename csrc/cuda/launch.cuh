@@ -29,6 +29,10 @@ cudaError_t visit_argument_size(size_t bytes, Visitor visitor) {
   return visitor(std::integral_constant<size_t, kArgumentBytes>{});
 }
 
+// Whether the GPU's memory is fast for its multiprocessors, as an H200's is and an H100's is not.
+// It changes no result, so the first GPU that is asked answers for all.
+bool has_fast_memory();
+
 // Asks for the 64-byte sector at this address.
 __device__ __forceinline__ void prefetch_sector(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

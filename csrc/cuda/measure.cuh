@@ -39,7 +39,8 @@ __device__ __forceinline__ void measure_block(const Job& job, const PlanFor<K>& 
   if (threadIdx.x == 0 && first + kMeasuredElements <= job.size) {
     arrays.prefetch_for_sums(first, kMeasuredElements);
   }
-  visit_own_packs<K, kMeasuredElements / kTile, kTile>(job, first, [&](auto access, bool inside) {
+  constexpr int kRuns = kMeasuredElements / kTile;
+  visit_own_packs<K, kRuns, kTile>(job, first, kRuns, [&](auto access, bool inside) {
     visit_plan<K>(given, [&](const PlanFor<K>& plan, auto) {
       load_pack(arrays, access, inside).measure(plan, access, sums);
     });

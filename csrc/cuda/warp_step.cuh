@@ -80,12 +80,13 @@ __device__ __forceinline__ void average_pack(const Job& job, float rate, Access 
 }
 
 // Calls `visitor` with this thread's pack of each run, and whether any of it is inside the tensor.
-// The runs start at `first`, which is inside, and are `Distance` apart.
+// The runs, at most `Runs`, start at `first`, which is inside, and are `Distance` apart.
 template <class K, int Runs, int Distance, class Visitor>
-__device__ __forceinline__ void visit_own_packs(const Job& job, int64_t first, Visitor visitor) {
+__device__ __forceinline__ void visit_own_packs(const Job& job, int64_t first, int runs,
+                                                Visitor visitor) {
   using Shape = WarpShape<K>;
-  constexpr int kSpan = (Runs - 1) * Distance + Shape::kElements;
-  const int remaining = int(smaller<int64_t>(job.size - first, kSpan));
+  const int span = (runs - 1) * Distance + Shape::kElements;
+  const int remaining = int(smaller<int64_t>(job.size - first, span));
   const int lane = threadIdx.x % kWarp;
   const int whole_end = job.aligned ? remaining - Shape::kElements : -1;
   int start = 0;
