@@ -48,7 +48,7 @@ format:
 	@.venv/bin/clang-format -i $(NATIVE)
 
 bench: build
-	@$(NEEDS) examples references-no-deps peers-no-deps
+	@$(NEEDS) examples callers references-no-deps peers-no-deps
 	$(RUN) benchmarks $(ARGS)
 
 bench-memory: build
