@@ -203,7 +203,8 @@ def large_model_accumulating(bandwidth: float, batches: int = 4) -> Iterator[Row
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    every = ["step", "rows", "1b", "8b", "accumulated"]
+    # torchao's optimizer never frees its model, so the parts with a cap must come before it.
+    every = ["step", "rows", "8b", "accumulated", "1b"]
     parser.add_argument("--only", nargs="+", choices=every, default=every)
     parser.add_argument("--mask", type=Path, help="real visibility masks, as .npy or .npz")
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096])
@@ -227,7 +228,7 @@ def main() -> None:
         "accumulated": large_model_accumulating,
     }
     args.output.mkdir(parents=True, exist_ok=True)
-    for part in args.only:
+    for part in sorted(args.only, key=every.index):
         for row in parts[part](bandwidth):  # type: ignore[operator]
             rows.append(row)
             # A run that is killed keeps its rows.
